@@ -1,0 +1,1 @@
+"""Packing, verifying, comparing and describing files, without Prefect."""

@@ -1,0 +1,123 @@
+"""What differs between two packs: their columns, and their rows by key."""
+
+import os
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from h5press.errors import DataError
+from h5press.format.encode import convert
+from h5press.format.opening import find_version, open_table
+from h5press.format.padded import row_blocks
+from h5press.format.table import Table
+from h5press.format.types import ValueType, unify
+from h5press.storage.files import Array, FileRef, StrPath
+
+_MIX = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass
+class Difference:
+    """`added`, `removed` and `changed` hold keys, or row numbers where a file has no keys."""
+
+    schema: list[str]
+    added: list[Any]
+    removed: list[Any]
+    changed: list[Any]
+    reordered: bool
+
+    @property
+    def same(self) -> bool:
+        return not (self.schema or self.added or self.removed or self.changed or self.reordered)
+
+    def lines(self, most: int = 10) -> list[str]:
+        found = list(self.schema)
+        for name, keys in (("added", self.added), ("removed", self.removed), ("changed", self.changed)):
+            if keys:
+                listed = ", ".join(str(key).replace("\0", " #") for key in keys[:most])
+                found.append(f"{len(keys):,} {name}: {listed}{', ...' * (len(keys) > most)}")
+        return [*found, *["The rows are in another order."] * self.reordered] or ["No difference."]
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "same": self.same}
+
+
+def _open(path: StrPath) -> Table:
+    file, _, digest = os.fspath(path).rpartition("@")
+    return open_table(find_version(file, digest) if file and not os.path.exists(path) else FileRef.to(path))
+
+
+def diff(a: StrPath, b: StrPath) -> Difference:
+    """Compares two packs, reading both. `FILE@DIGEST` names a kept version."""
+    return compare(_open(a), _open(b))
+
+
+def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Difference:
+    """`by_fingerprint` compares the inputs in place of the rows, which reads next to nothing."""
+    keyed = all(table.ledger() is not None for table in (before, after))
+    types = {} if by_fingerprint and keyed else _common_types(before, after)
+    old, new = (_hashes(table, types, keyed, by_fingerprint) for table in (before, after))
+    return Difference(
+        _schema_changes(before, after),
+        [key for key in new if key not in old],
+        [key for key in old if key not in new],
+        [key for key, value in new.items() if old.get(key, value) != value],
+        [key for key in old if key in new] != [key for key in new if key in old],
+    )
+
+
+def _schema_changes(before: Table, after: Table) -> list[str]:
+    old, new = ({name: column.label for name, column in table.schema.columns.items()} for table in (before, after))
+    changes = [f"Column {name!r} was removed." for name in old if name not in new]
+    changes += [f"Column {name!r} was added: {label}." for name, label in new.items() if name not in old]
+    changes += [
+        f"Column {name!r} went from {old[name]} to {label}."
+        for name, label in new.items()
+        if old.get(name, label) != label
+    ]
+    for name, classes in after.classes.items():
+        if (earlier := before.classes.get(name, classes)) != classes:
+            added = ", ".join(found for found in classes if found not in earlier)
+            changes.append(f"The classes of {name!r} have changed{f'; new: {added}' if added else ''}.")
+    return changes
+
+
+def _common_types(before: Table, after: Table) -> dict[str, ValueType | None]:
+    """A column that was merely widened has not changed in every row."""
+    types: dict[str, ValueType | None] = {}
+    for name in before.schema.columns.keys() & after.schema.columns.keys():
+        try:
+            types[name] = unify({table.schema.columns[name].type for table in (before, after)})
+        except DataError:
+            types[name] = None
+    return dict(sorted(types.items()))
+
+
+def _row_hashes(table: Table, types: dict[str, ValueType | None]) -> Array:
+    hashes = np.ones(table.schema.length, np.uint64)
+    for name, common in types.items():
+        for rows in row_blocks(table.schema.columns[name]):
+            cells = table.read([name], rows)[0]
+            try:
+                cells = convert(cells, common or cells.type)
+            except DataError:
+                pass  # it then differs, which is true
+            data, bounds = cells.values.view(np.uint8).data, (cells.offsets() * cells.values.itemsize).tolist()
+            mixed = np.array([xxh3_64_intdigest(data[a:b]) for a, b in zip(bounds, bounds[1:])], np.uint64)
+            for sizes in (*cells.shape_table().T, cells.mask()):
+                mixed = mixed * _MIX + sizes.astype(np.uint64)
+            hashes[rows.start : rows.stop] = hashes[rows.start : rows.stop] * _MIX + mixed
+    return hashes
+
+
+def _hashes(table: Table, types: dict[str, ValueType | None], keyed: bool, by_fingerprint: bool) -> dict[Any, Any]:
+    ledger = table.ledger() if keyed else None
+    if ledger is None:
+        return dict(enumerate(_row_hashes(table, types).tolist()))
+    keys, counts = table.json_record("keys"), ledger["rows"].tolist()
+    if by_fingerprint:
+        return {key: value for key, value, count in zip(keys, ledger["fingerprint"].tolist(), counts) if count}
+    data, ends = _row_hashes(table, types).tobytes(), np.cumsum(counts).tolist()
+    return {key: data[8 * (end - count) : 8 * end] for key, end, count in zip(keys, ends, counts) if count}

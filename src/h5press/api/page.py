@@ -1,0 +1,26 @@
+"""The report as one self-contained HTML page."""
+
+import os
+from importlib.resources import files
+
+import jinja2
+
+from h5press.api.report import describe, sections
+from h5press.api.samples import samples
+from h5press.format.opening import open_pack
+from h5press.storage.files import StrPath
+
+
+def as_html(path: StrPath) -> str:
+    report = describe(path)
+    histograms = [
+        (f"{column['name']}: {what}", column[key])
+        for column in report.get("columns", ())[:50]
+        for key, what in (("histogram", "values"), ("length_histogram", "lengths"))
+        if key in column
+    ]
+    template = jinja2.Environment(autoescape=True).from_string((files("h5press.api") / "page.html").read_text("utf-8"))
+    shown = list(samples(open_pack(path), 8)) if "columns" in report else []
+    return template.render(
+        title=os.path.basename(path), sections=sections(report), histograms=histograms, samples=shown
+    )

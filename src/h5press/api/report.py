@@ -1,0 +1,189 @@
+"""What is inside a file. The terminal, the HTML page and the Prefect artifact all show these same sections."""
+
+import os
+import re
+from typing import Any, NamedTuple
+
+import h5py
+from tqdm import tqdm
+
+from h5press.errors import H5pressError
+from h5press.format.opening import open_table
+from h5press.format.records import is_pack
+from h5press.format.table import Table
+from h5press.storage.codecs import filters_of
+from h5press.storage.files import FileRef, StrPath, hdf5_errors
+from h5press.storage.locate import dataset_keys, layout_of, resolve
+
+_MOST_ROWS = 50
+
+
+class Section(NamedTuple):
+    """With no `header`, each row is a name and a value."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def size_text(size: int) -> str:
+    return f"{size} B" if size < 1000 else str(tqdm.format_sizeof(size, "B"))
+
+
+def describe(path: StrPath) -> dict[str, Any]:
+    """Reads only the metadata and the statistics that were gathered while packing."""
+    file = FileRef.to(path)
+    found = {"path": os.fspath(path), "bytes": file.identity.size}
+    return (
+        {**found, **_describe_pack(open_table(file))} if is_pack(file) else {**found, "datasets": _describe_tree(file)}
+    )
+
+
+def _describe_pack(table: Table) -> dict[str, Any]:
+    statistics = table.json_record("statistics", {})
+    columns = [
+        {
+            "name": name,
+            "type": column.label,
+            "dtype": column.type.dtype,
+            "shape": column.shape,
+            "bytes": sum(stream.nbytes for stream in column.streams.values()),
+            "missing": column.missing,
+            **statistics.get(name, {}),
+        }
+        for name, column in table.schema.columns.items()
+    ]
+    shown = {
+        name: table.manifest[name] for name in ("digest", "created", "source", "transform", "commit", "compression")
+    }
+    return {"rows": table.schema.length, **shown, "columns": columns, "skipped": table.json_record("skipped", [])}
+
+
+def _describe_tree(file: FileRef) -> list[dict[str, Any]]:
+    datasets = []
+    for key in dataset_keys(file):
+        try:
+            with hdf5_errors(f"{file.path}: {key!r}"):
+                owner, dataset = resolve(file, key)
+                layout, filters = (
+                    layout_of(owner, dataset),
+                    [step.name or f"filter {step.code}" for step in filters_of(dataset)],
+                )
+                dtype = "text" if h5py.check_string_dtype(layout.dtype) else str(layout.dtype)
+                stored = {"chunks": dataset.chunks, "filters": filters, "bytes": dataset.id.get_storage_size()}
+                datasets.append({"name": f"/{key}", "dtype": dtype, "shape": layout.shape, **stored})
+        except H5pressError as error:
+            datasets.append({"name": f"/{key}", "error": str(error)})
+    return datasets
+
+
+def _number(value: Any) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else f"{value:,}"
+
+
+def _column_row(column: dict[str, Any]) -> list[str]:
+    facts = [f"{_number(column['min'])} to {_number(column['max'])}"] if "min" in column else []
+    facts += [f"{column[name]:,} {word}" for name, word in (("nans", "NaN"), ("missing", "None")) if column.get(name)]
+    lengths = " / ".join(map(_number, column.get("lengths", {}).values()))
+    return [column["name"], column["type"], size_text(column["bytes"]), ", ".join(facts), lengths]
+
+
+def _limited(rows: list[list[str]]) -> list[list[str]]:
+    more = [f"and {len(rows) - _MOST_ROWS:,} more; h5press show --json lists all"] + [""] * (len(rows[0]) - 1)
+    return rows if len(rows) <= _MOST_ROWS + 1 else [*rows[:_MOST_ROWS], more]
+
+
+def sections(report: dict[str, Any]) -> list[Section]:
+    facts = {"file": report["path"], "size": size_text(report["bytes"])}
+    if "datasets" in report:
+        rows = [
+            [d["name"], d["error"], "", "", ""]
+            if "error" in d
+            else [
+                d["name"],
+                d["dtype"],
+                str(d["shape"]),
+                size_text(d["bytes"]),
+                " ".join([str(d["chunks"] or ""), *d["filters"]]),
+            ]
+            for d in report["datasets"]
+        ]
+        return [
+            Section("", [], list(map(list, facts.items()))),
+            Section("Datasets", ["name", "dtype", "shape", "stored", "chunks"], rows),
+        ]
+    facts |= {"rows": _number(report["rows"])}
+    facts |= {
+        name: report[name]
+        for name in ("digest", "created", "source", "transform", "commit", "compression")
+        if report[name]
+    }
+    header = ["name", "type", "size", "values", "lengths (min / p50 / p90 / p99 / max)"]
+    found = [
+        Section("", [], list(map(list, facts.items()))),
+        Section("Columns", header, _limited(list(map(_column_row, report["columns"])))),
+    ]
+    for column in report["columns"]:
+        if counts := [[name, _number(count)] for name, count in column.get("counts", {}).items()]:
+            found.append(Section(f"Rows by {column['name']}", [column["name"], "rows"], _limited(counts)))
+    if skipped := [[row["where"], row["cause"]] for row in report["skipped"]]:
+        found.append(Section(f"Skipped rows ({len(skipped):,})", ["input", "cause"], _limited(skipped)))
+    return found
+
+
+def printable(text: str) -> str:
+    """One line, with no control characters for a terminal or a CI runner to act on."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def as_text(found: list[Section]) -> str:
+    blocks = []
+    for section in found:
+        rows = [list(map(printable, row)) for row in ([section.header] if section.header else []) + section.rows]
+        widths = [min(60, max(map(len, column))) for column in zip(*rows)]
+        lines = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows]
+        blocks.append(
+            "\n".join([printable(section.title), *(f"  {line}" for line in lines)] if section.title else lines)
+        )
+    return "\n\n".join(blocks)
+
+
+def markdown_text(text: str) -> str:
+    """Character references show as text in every Markdown dialect, and start no markup or automatic link."""
+    return re.sub(
+        r"""[\\`*_{}\[\]()<>#+!|~&"':@$=]|(?<=www)\.|^-""", lambda found: f"&#{ord(found[0])};", printable(text)
+    )
+
+
+def as_markdown(found: list[Section]) -> str:
+    blocks = []
+    for section in found:
+        header = section.header or [" "] * 2
+        rows = [map(markdown_text, header), ["---"] * len(header), *(map(markdown_text, row) for row in section.rows)]
+        table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        blocks.append(f"### {markdown_text(section.title)}\n\n{table}" if section.title else table)
+    return "\n\n".join(blocks)
+
+
+def summary_section(summary: dict[str, Any]) -> Section:
+    """What a run did, from its summary as JSON."""
+    verb = "would be " if summary["dry_run"] else ""
+    rows = [
+        [
+            "rows",
+            f"{summary['rows']:,} ({summary['evaluated']:,} {verb}evaluated, {summary['reused']:,} reused, {summary['skipped']:,} skipped)",
+        ],
+        *([["size", size_text(summary["bytes"])], ["digest", summary["digest"]]] if summary["digest"] else []),
+        [
+            "time",
+            ", ".join(
+                f"{stage} {seconds:.2f} s"
+                for stage, seconds in summary["seconds"].items()
+                if seconds or stage == "scan"
+            ),
+        ],
+        *(["note", note] for note in summary["notes"]),
+        *_limited([["skipped", f"{row['where']}: {row['cause']}"] for row in summary["skipped_rows"]] or [[]]),
+    ]
+    state = ("would be written" if verb else "written") if summary["changed"] else "unchanged"
+    return Section(f"{os.path.basename(summary['path'])}: {state}", [], [row for row in rows if row])

@@ -1,0 +1,1 @@
+"""What PyTorch reads: rows, volumes, frames, tensor groups and token windows, and the loader."""

@@ -1,0 +1,166 @@
+"""A DataLoader that asks for whole batches, shards across ranks by itself, and can resume in mid-epoch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed
+from torch.utils.data import DataLoader, Dataset
+
+from h5press.datasets.order import Permutation, Steps, bucket
+from h5press.errors import DataError, RecipeError
+from h5press.storage.files import Array
+
+
+class BatchRequest(NamedTuple):
+    """The index that makes one of our datasets return a whole batch."""
+
+    rows: Array
+    pad: Mapping[str, Any]
+    collate_fn: Callable[[list[Any]], Any] | None
+
+
+class _Requests:
+    """The sampler. The loader sets what it gives before each epoch."""
+
+    def __init__(self) -> None:
+        self.current: Callable[[], Iterator[BatchRequest]] = lambda: iter(())
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        return self.current()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class Loader(DataLoader[Any]):
+    """Made by a dataset's `loader()`. Other options, such as `num_workers` and `pin_memory`, go to DataLoader.
+
+    Each pass is a new epoch, unless `set_epoch` says which. `seed` defaults to a draw from PyTorch's generator.
+    Under `torch.distributed` every rank must make the loader, or else pass `distributed=False` to read alone.
+    A `collate_fn` gets a list of rows, as it would in any DataLoader.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        digest: str,
+        selection: str,
+        batch_size: int | None,
+        shuffle: bool,
+        *,
+        drop_last: bool = False,
+        seed: int | None = None,
+        distributed: bool = True,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        pad: Mapping[str, Any] | None = None,
+        lengths: Array | None = None,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> None:
+        if any(size is not None and size < 1 for size in (batch_size, max_tokens)):
+            raise RecipeError("`batch_size` and `max_tokens` must be at least 1.")
+        if refused := {"sampler", "batch_sampler"} & options.keys() or (
+            options.get("in_order") is False and {"in_order"}
+        ):
+            raise RecipeError(f"loader() decides the order itself. For `{min(refused)}`, use a stock DataLoader.")
+        self._requests = _Requests()
+        super().__init__(dataset, batch_size=None, sampler=self._requests, collate_fn=_unchanged, **options)
+        self._batch_size = int(batch_size) if batch_size else None if max_tokens else 32
+        self._shuffle, self._drop_last, self._lengths, self._max_tokens = shuffle, drop_last, lengths, max_tokens
+        self._collation = dict(pad or {}), collate_fn
+        self._length = len(dataset)  # type: ignore[arg-type]
+        bucketing = None if lengths is None else [self._batch_size, max_tokens, drop_last]
+        self._fixed = {
+            "digest": digest,
+            "rows": self._length,
+            "selection": selection,
+            "shuffle": shuffle,
+            "bucketing": bucketing,
+        }
+        if seed is None:
+            seed = int(torch.randint(2**62, (), generator=options.get("generator"), device="cpu")) if shuffle else 0
+        self._seed, self._rank, self._ranks = seed, 0, 1
+        if distributed and torch.distributed.is_available() and torch.distributed.is_initialized():
+            self._join_ranks()
+        self._epoch = self._start = self._position = 0
+        self._epoch_used = False
+        self._planned: tuple[Any, Permutation | Array | None, Steps] | None = None
+
+    def _join_ranks(self) -> None:
+        self._rank, self._ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+        everyone: list[Any] = [None] * self._ranks
+        torch.distributed.all_gather_object(everyone, (self._seed, {**self._fixed, "batch_size": self._batch_size}))
+        self._seed, first = everyone[0]
+        for rank, (_, theirs) in enumerate(everyone):
+            for name in (name for name in first if first[name] != theirs[name]):
+                raise DataError(
+                    f"Ranks 0 and {rank} opened different versions of the data, or set the loader up differently: "
+                    f"{name} is {first[name]} and {theirs[name]}. Give every rank the same version=."
+                )
+
+    def _plan(self) -> tuple[Permutation | Array | None, Steps]:
+        if self._epoch_used:
+            self.set_epoch(self._epoch + 1)
+        key = self._seed, self._epoch, self._start
+        if self._planned is None or self._planned[0] != key:
+            shuffled = Permutation(self._length, key[:2]) if self._shuffle else None
+            order: Permutation | Array | None = shuffled
+            ends: int | Array = self._batch_size or 1
+            length = self._length
+            if self._lengths is not None:
+                length -= (
+                    length % self._batch_size if self._drop_last and self._batch_size and not self._max_tokens else 0
+                )
+                rows = shuffled.slice(0, length) if shuffled else np.arange(length)
+                generator = np.random.default_rng([*key[:2], 1]) if shuffled else None
+                order, ends = bucket(rows, self._lengths, self._batch_size, self._max_tokens, generator)
+            self._planned = key, order, Steps(self._start, length, ends, self._ranks, self._shuffle, self._drop_last)
+        return self._planned[1:]
+
+    def __len__(self) -> int:
+        """The steps of the epoch that is running or comes next; after a resume, those that are left."""
+        return (self._planned[2] if self._epoch_used and self._planned else self._plan()[1]).count(self._rank)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        order, steps = self._plan()
+        self._epoch_used = True
+        self._requests.current = lambda: (
+            BatchRequest(rows, *self._collation) for rows in steps.batches(self._rank, order)
+        )
+        # In this process, DataLoader's own iterator would cost as much as reading a batch of small rows.
+        direct = not self.num_workers and not self.pin_memory
+        return self._counted(map(self.dataset.__getitem__, self._requests) if direct else super().__iter__(), steps)
+
+    def _counted(self, batches: Iterator[Any], steps: Steps) -> Iterator[Any]:
+        """Counts what the caller has been given, not what workers have fetched ahead."""
+        epoch = self._epoch
+        for done, batch in enumerate(batches, 1):
+            self._position = steps.position_after(done)
+            yield batch
+        self.set_epoch(epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        """After `load_state_dict`, naming the same epoch keeps its place."""
+        if epoch != self._epoch or self._epoch_used:
+            self._epoch, self._start, self._position, self._epoch_used = epoch, 0, 0, False
+
+    @property
+    def epoch(self) -> int:
+        return self._epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The same on all ranks that have taken the same number of steps."""
+        return {**self._fixed, "seed": self._seed, "epoch": self._epoch, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The number of ranks and workers may have changed, and without bucketing so may the batch size."""
+        for name in (name for name, value in self._fixed.items() if state[name] != value):
+            advice = f" Open that version with version={state[name][:12]!r}." if name == "digest" else ""
+            raise DataError(
+                f"The state was saved with {name} {state[name]}, and this loader has {self._fixed[name]}.{advice}"
+            )
+        self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False
+        self._start = self._position = state["position"]

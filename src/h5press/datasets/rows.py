@@ -1,0 +1,319 @@
+"""A pack, or any HDF5 table, as a PyTorch Dataset."""
+
+import copy
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+from torch.utils.data import Dataset
+from xxhash import xxh3_64_hexdigest
+
+from h5press.datasets.batches import Batches
+from h5press.datasets.casting import CASTS, Cast
+from h5press.datasets.loader import BatchRequest, Loader
+from h5press.datasets.shards import Shards
+from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
+from h5press.datasets.view import View, ViewOptions
+from h5press.errors import FileError, RecipeError
+from h5press.format.opening import find_version, open_table
+from h5press.format.table import Rows
+from h5press.sources.base import Source
+from h5press.sources.packs import StoredRows
+from h5press.storage.files import Array, FileRef, StrPath, shared_ref
+from h5press.storage.locate import expand_paths, split_path
+from h5press.storage.selection import in_bounds
+
+_BLOCK_ROWS = 256
+
+
+class HDFDataset(Dataset[Any]):
+    """The rows of a pack, of a torchwrench file, or of any HDF5 group of equal-length datasets.
+
+    `path` may be a list of files or a glob, and may name a group, as in `data.h5/train`. `transform` is a function
+    of a row, or a dict of functions by column. `split` keeps the rows with that value in the column `split`.
+    `as_tuple` names the columns to give as a tuple, and `decode="pil"` gives images as PIL images. `version` is the
+    digest of a kept version, or its first characters. The dataset stays on the version that it opened.
+    """
+
+    summary: Any = None
+    """What the run did, on the dataset that `pack_to_hdf` returns."""
+
+    def __init__(
+        self,
+        path: StrPath | Iterable[StrPath],
+        transform: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None = None,
+        cast: Cast = "none",
+        keep_padding: Iterable[str] = (),
+        open_hdf: bool = True,
+        *,
+        split: str | Iterable[str] | None = None,
+        as_tuple: Sequence[str] | None = None,
+        decode: Literal["tensor", "pil"] = "tensor",
+        version: str | None = None,
+        return_added_columns: bool = False,
+    ) -> None:
+        if cast not in CASTS or decode not in ("tensor", "pil"):
+            raise RecipeError(f"`cast` is one of {', '.join(CASTS)}, and `decode` is tensor or pil.")
+        files = [split_path(found) for found in expand_paths(path)]
+        if not files:
+            raise RecipeError("HDFDataset needs at least one file.")
+        self._held = [FileRef.to(file) if version is None else find_version(file, version) for file, _ in files]
+        self._files = [(ref.path, ref.identity, key) for ref, (_, key) in zip(self._held, files)]
+        self._options = ViewOptions(
+            None, transform, cast, _names(keep_padding), as_tuple and _names(as_tuple), decode, return_added_columns
+        )
+        self._rows: range | Array | None = None
+        self._closed = False
+        if split is not None:
+            self._rows = self._view.rows_of_split(_names(split))
+        if open_hdf:
+            self.open()
+
+    @cached_property
+    def _view(self) -> View:
+        if self._closed:
+            raise FileError(f"{self.path} has been closed. Call open() to read it again.")
+        return View(
+            Shards([open_table(shared_ref(path, identity), key) for path, identity, key in self._files]), self._options
+        )
+
+    @cached_property
+    def _batches(self) -> Batches:
+        return Batches(self._view)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_view", "_batches")}
+
+    def open(self) -> Self:
+        self._closed = False
+        len(self._view.names)
+        return self
+
+    def close(self, remove_file: bool = False) -> None:
+        self._closed, self._held = True, []
+        vars(self).pop("_view", None)
+        vars(self).pop("_batches", None)
+        for path, identity, _ in self._files if remove_file else ():
+            if os.path.exists(path) and FileRef.to(path).identity == identity:  # never a later version
+                os.remove(path)
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def path(self) -> str:
+        """The file, or the first of several."""
+        return self._files[0][0]
+
+    @property
+    def transform(self) -> Any:
+        return self._options.transform
+
+    @transform.setter
+    def transform(self, transform: Any) -> None:
+        self._change(transform=transform)
+
+    def _change(self, **options: Any) -> None:
+        view = View(self._view.shards, self._options._replace(**options))
+        self._options, self._view, self._batches = view.options, view, Batches(view)
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return tuple(self._view.names)
+
+    @property
+    def digest(self) -> str | None:
+        """Of the files' content, whatever is selected from it. None for a file that h5press did not write."""
+        return self._view.shards.digest
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return self._view.shards.first.attrs
+
+    @property
+    def info(self) -> Any:
+        found = self._view.shards.first.value_record("info")
+        return {} if found is None else found
+
+    @property
+    def user_attrs(self) -> Any:
+        return self._view.shards.first.value_record("user_attrs")
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The class names, by number: those of `label`, or of the first class column."""
+        known = self.classes_by_column
+        return known.get("label") or next(iter(known.values()), None)
+
+    @property
+    def classes_by_column(self) -> dict[str, list[str]]:
+        return copy.deepcopy(self._view.shards.first.classes)
+
+    @property
+    def class_to_idx(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.classes or ())}
+
+    @property
+    def targets(self) -> list[Any]:
+        """Each row's class number, as in torchvision's ImageFolder."""
+        names = list(self.classes_by_column)
+        if not names:
+            raise AttributeError(f"{self.path} has no classes")
+        return self._view.stored("label" if "label" in names else names[0], self._stored_rows(range(len(self))))
+
+    def __len__(self) -> int:
+        return self._view.shards.length if self._rows is None else len(self._rows)
+
+    def _positions(self, index: Any) -> range | Array:
+        if isinstance(index, slice) or index is Ellipsis:
+            return range(len(self))[slice(None) if index is Ellipsis else index]
+        positions = np.asarray(index.cpu() if hasattr(index, "cpu") else index)
+        if positions.ndim != 1:
+            raise IndexError(f"rows are an integer, a slice, a mask or a list, not {index!r:.60}")
+        if positions.dtype != bool:
+            return in_bounds(positions, len(self))
+        if len(positions) != len(self):
+            raise IndexError(f"a mask of {len(positions)} values does not fit {len(self)} rows")
+        return np.flatnonzero(positions)
+
+    def _through_selection(self, positions: range | Array) -> range | Array:
+        rows = self._rows
+        if rows is None:
+            return positions
+        if isinstance(positions, range):
+            return (
+                rows[positions.start : None if positions.stop < 0 else positions.stop : positions.step]
+                if positions
+                else range(0)
+            )
+        return positions * rows.step + rows.start if isinstance(rows, range) else rows[positions]
+
+    def _stored_rows(self, positions: range | Array) -> Rows:
+        rows = self._through_selection(positions)
+        if isinstance(rows, range) and (rows.step != 1 or not rows):
+            return np.arange(rows.start, rows.stop, rows.step)
+        return rows
+
+    def __getitem__(self, index: Any) -> Any:
+        """`ds[row]` is an item. `ds[rows]` has the item's structure, with a column at each leaf.
+
+        `ds[column]` and `ds[rows, columns]` read only those columns, and skip a transform of whole rows.
+        """
+        view, columns = self._view, None
+        if type(index) is BatchRequest:
+            return self._batches.batch(self._through_selection(index.rows), index.pad, index.collate_fn)
+        if isinstance(index, str) or (isinstance(index, list) and index and isinstance(index[0], str)):
+            index, columns = slice(None), index
+        elif isinstance(index, tuple):
+            if len(index) != 2:
+                raise IndexError("an index is rows, columns, or both: ds[rows, columns]")
+            index, columns = index
+        if type(index) is not int and (getattr(index, "ndim", 0) or not hasattr(index, "__index__")):
+            return view.columns(self._stored_rows(self._positions(index)), columns)
+        row, length = operator.index(index), len(self)
+        if not -length <= row < length:
+            raise IndexError(f"row {row} is out of range for {length} rows")
+        row = row % length if self._rows is None else int(self._rows[row])
+        return view.item(row, columns)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not HDFDataset.__getitem__:  # a subclass has its own idea of a row
+            return [self[index] for index in indices]
+        view, rows = self._view, self._stored_rows(in_bounds(np.asarray(indices), len(self)))
+        if self._batches.can_imitate_default_collate and goes_straight_to_default_collate():
+            return [Collated(self._batches.as_default_collate(rows))]
+        return view.items(rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        size = max(1, min(_BLOCK_ROWS, (16 << 20) // self._view.largest_row))
+        for start in range(0, len(self), size):
+            yield from self.__getitems__(range(start, min(start + size, len(self))))
+
+    def select(self, rows: Any = None, columns: str | Sequence[str] | None = None) -> Self:
+        """A dataset of some rows or columns. Nothing is read or copied."""
+        chosen = copy.copy(self)
+        chosen._view = self._view
+        if rows is not None:
+            picked = self._through_selection(self._positions([rows] if isinstance(rows, int) else rows))
+            chosen._rows = picked if isinstance(picked, range) else picked.copy()
+        if columns is not None:
+            chosen._change(columns=tuple(name for found in _names(columns) for name in self._view.leaves(found)))
+        return chosen
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every column, whole."""
+        return dict(self[list(self.column_names)])
+
+    def loader(
+        self,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        *,
+        pad: Mapping[str, float] | None = None,
+        bucket: str | None = None,
+        max_tokens: int | None = None,
+        **options: Any,
+    ) -> Loader:
+        """A DataLoader on the fastest path. Numbers come as tensors, and other values as lists.
+
+        Varying shapes are padded, with zeros or with `pad[column]`, and come with `column_lengths`. `bucket` names
+        a column by whose length rows are grouped, and `max_tokens` sizes each batch to that many padded values.
+        The other options are those of `Loader`.
+        """
+        batches, lengths = self._batches, None
+        batches.check_pad(pad or {})
+        if bucket is not None or max_tokens is not None:
+            lengths = batches.lengths(bucket)
+            lengths = lengths if self._rows is None else lengths[np.asarray(self._rows)]
+        content = self.digest or f"{sum(identity.size for _, identity, _ in self._files)} bytes"
+        selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows).data)
+        if type(self).__getitem__ is not HDFDataset.__getitem__:
+            raise RecipeError(
+                "loader() reads whole columns, so it would skip your __getitem__. Pass it as `transform`."
+            )
+        return Loader(
+            self, content, selection, batch_size, shuffle, pad=pad, lengths=lengths, max_tokens=max_tokens, **options
+        )
+
+    def as_source(self) -> Source | None:
+        """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""
+        view = self._view
+        if (
+            len(view.shards.tables) > 1
+            or self._options._replace(columns=None) != ViewOptions()
+            or type(self) is not HDFDataset
+        ):
+            return None
+        return StoredRows(view.shards.first, view.names, None if self._rows is None else np.asarray(self._rows))
+
+    def __eq__(self, other: object) -> bool:
+        """Whether both hold the same values under the same names. Transforms are not compared."""
+        if not isinstance(other, HDFDataset):
+            return NotImplemented
+        if len(self) != len(other) or set(self.column_names) != set(other.column_names):
+            return False
+        if self.digest and self.digest == other.digest and self._rows is None and other._rows is None:
+            return True
+        size = max(1, (16 << 20) // self._view.largest_row)
+        blocks = (range(start, min(start + size, len(self))) for start in range(0, len(self), size))
+        return all(self._view.equals(self._stored_rows(rows), other._view, other._stored_rows(rows)) for rows in blocks)
+
+    def __hash__(self) -> int:
+        return hash((len(self), frozenset(self.column_names)))
+
+    def __repr__(self) -> str:
+        files = repr(os.path.basename(self.path)) + f" and {len(self._files) - 1} more" * (len(self._files) > 1)
+        if self._closed:
+            return f"HDFDataset({files}, closed)"
+        columns = [f"{name}: {self._view.column(name).label}" for name in self.column_names]
+        return f"HDFDataset({files}, {len(self):,} rows, {', '.join(columns[:12])}{', ...' * (len(columns) > 12)})"
+
+
+def _names(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)

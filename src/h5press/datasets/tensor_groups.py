@@ -1,0 +1,203 @@
+"""Lists of tensors saved as `/<key>/data_<i>`, as language-model pipelines keep their token sequences."""
+
+import math
+import os
+import re
+import uuid
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import torch
+
+from h5press.errors import DataError, FileError
+from h5press.format.opening import open_table
+from h5press.format.padded import row_blocks
+from h5press.format.records import is_pack
+from h5press.format.table import Table
+from h5press.format.types import storage_dtype
+from h5press.format.values import as_tensor, tensor_view
+from h5press.storage.files import Array, FileRef, StrPath, hdf5_errors
+from h5press.storage.lazy_array import LazyArray
+from h5press.storage.locate import Layout, expand_paths, is_stored_as, natural_key
+from h5press.storage.publish import publish, writing_hdf5
+
+_MEMBER = re.compile(r"data_([0-9]+)")
+_ALIGNMENT = 16
+
+
+def hdf5_files(paths: StrPath | Sequence[StrPath]) -> list[FileRef]:
+    """Files, globs, and the HDF5 files below folders, in natural order."""
+    files = []
+    for path in expand_paths(paths):
+        if not os.path.isdir(path):
+            files.append(path)
+            continue
+        below = [file for file in Path(path).rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts)]
+        found = [str(f) for f in below if f.is_file() and (f.suffix.lower() in (".h5", ".hdf5") or h5py.is_hdf5(f))]
+        if not found:
+            raise FileError(f"{path} holds no HDF5 files.")
+        files += sorted(found, key=natural_key)
+    return list(map(FileRef.to, files))
+
+
+def members(file: FileRef) -> dict[str, list[str]]:
+    """The names of each group's tensors, in numeric order."""
+
+    def visit(group: h5py.Group, key: str) -> Iterator[tuple[str, list[str]]]:
+        raw: list[bytes] = []
+        group.id.links.iterate(raw.append)
+        names = [name.decode() for name in raw]
+        numbered = {int(found[1]): found[0] for found in map(_MEMBER.fullmatch, names) if found}
+        if key and (numbered or not names):
+            yield key, [numbered[number] for number in sorted(numbered)]
+        for name in (() if numbered and key else group) if key.count("/") < 32 else ():
+            if isinstance(child := group.get(name), h5py.Group):
+                yield from visit(child, f"{key}/{name}" if key else name)
+
+    with hdf5_errors(file.path):
+        found = dict(visit(file.check().h5, ""))
+        if not found and len(file.open().h5):
+            raise DataError(f"{file.path} is no pack, and has no groups of data_0, data_1 and so on.")
+    return found
+
+
+def member_arrays(file: FileRef, key: str, names: list[str]) -> list[LazyArray]:
+    """Asks HDF5 as little as it can of each tensor: making an h5py Dataset costs more than reading a small one."""
+    arrays, stored_type, dtype, plain = [], None, np.dtype("u1"), False
+    with hdf5_errors(file.path):
+        opened = file.check()
+        group = opened.h5[key].id
+        for name in names:
+            dataset = h5py.h5d.open(group, name.encode())
+            found, shape, offset = dataset.get_type(), dataset.shape, dataset.get_offset()
+            if stored_type is None or not found.equal(stored_type):
+                stored_type, dtype = found.copy(), found.dtype
+                plain = is_stored_as(found, dtype)
+            size = math.prod(shape or ()) * dtype.itemsize
+            if (
+                plain
+                and offset
+                and shape is not None
+                and dataset.get_storage_size() == size
+                and offset + size <= file.identity.size
+            ):
+                arrays.append(LazyArray.located(file, f"/{key}/{name}", Layout(shape, dtype, offset)))
+            else:
+                arrays.append(LazyArray(file, f"{key}/{name}"))
+    return arrays
+
+
+def _number_columns(table: Table) -> list[str]:
+    return [name for name, column in table.schema.columns.items() if column.type.is_number and not column.missing]
+
+
+class HDF5Handler:
+    """Saves and loads `{key: [tensors]}`. `load` and `get_metadata` also read the numeric columns of packs."""
+
+    @staticmethod
+    def save(
+        output_dir: StrPath, file_name: str, tensor_group: Mapping[str, Sequence[Any]], extension: str = ".h5"
+    ) -> str:
+        """Replaces the file whole or not at all, and returns its path."""
+        path = Path(output_dir) / (file_name if file_name.endswith(extension) else file_name + extension)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        try:
+            with writing_hdf5(draft, "w", track_order=True) as file:
+                for key, tensors in tensor_group.items():
+                    if not isinstance(key, str) or any(
+                        part in ("", ".") or _MEMBER.fullmatch(part) for part in key.split("/")
+                    ):
+                        raise DataError(f"{key!r} cannot name a group of tensors.")
+                    group = file.create_group(key)
+                    for number, tensor in enumerate(tensors):
+                        typed = tensor_view(torch.as_tensor(tensor))
+                        dataset = group.create_dataset(f"data_{number}", data=typed.array)
+                        if typed.type.dtype == "bfloat16":
+                            dataset.attrs["bfloat16"] = True
+            publish(draft, path)
+        finally:
+            draft.unlink(missing_ok=True)
+        return str(path)
+
+    @staticmethod
+    def load(
+        file_or_folder: StrPath, share_memory: bool = True, device: str | torch.device | None = None
+    ) -> dict[str, list[torch.Tensor]]:
+        """The tensors are views of one block, so that sharing any number of them takes one descriptor."""
+        wanted: dict[str, list[tuple[LazyArray | Array, str]]] = defaultdict(list)
+        for file in hdf5_files(file_or_folder):
+            for key, arrays in _arrays_in(file):
+                wanted[key] += arrays
+        total = sum(_aligned(array) for arrays in wanted.values() for array, _ in arrays)
+        block = torch.empty(total, dtype=torch.uint8, device="cpu")
+        on_cpu = device is None or torch.device(device).type == "cpu"
+        memory = (block.share_memory_() if share_memory and on_cpu and total else block).numpy()
+        position, places = 0, []
+        for array, _ in (pair for arrays in wanted.values() for pair in arrays):
+            _copy(array, memory[position : position + array.size * array.dtype.itemsize])
+            places.append(position // array.dtype.itemsize)
+            position += _aligned(array)
+        block, starts = block.to(device), iter(places)
+        names = {dtype for arrays in wanted.values() for _, dtype in arrays}
+        typed = {name: block.view(as_tensor(np.empty(1, storage_dtype(name)), name).dtype) for name in names}
+        return {
+            key: [typed[dtype].as_strided(array.shape, _strides(array.shape), next(starts)) for array, dtype in arrays]
+            for key, arrays in wanted.items()
+        }
+
+    @staticmethod
+    def get_metadata(path: StrPath) -> dict[str, int]:
+        """The number of tensors under each key. No tensor is read."""
+        counts: dict[str, int] = defaultdict(int)
+        for file in hdf5_files(path):
+            table = open_table(file) if is_pack(file) else None
+            found = (
+                dict.fromkeys(_number_columns(table), table.schema.length)
+                if table
+                else {k: len(v) for k, v in members(file).items()}
+            )
+            for key, count in found.items():
+                counts[key] += count
+        return dict(counts)
+
+
+def _arrays_in(file: FileRef) -> Iterator[tuple[str, list[tuple[Any, str]]]]:
+    """Each key's arrays, with the names of their dtypes."""
+    if is_pack(file):
+        table = open_table(file)
+        for name in _number_columns(table):
+            for rows in row_blocks(table.schema.columns[name]):
+                cells = table.read([name], rows)[0]
+                yield name, [(array, cells.type.dtype) for array in cells.arrays()]
+        return
+    for key, names in members(file).items():
+        arrays = member_arrays(file, key, names)
+        dtypes = {dtype: dtype.name for dtype in {array.dtype for array in arrays}}
+        if odd := [dtype for dtype in dtypes if dtype.kind not in "biufc"]:
+            raise DataError(f"{file.path}: {key!r} holds {odd[0]} values, which a tensor cannot.")
+        tagged = (dtypes[array.dtype] == "uint16" and "bfloat16" in array.attrs for array in arrays)
+        yield (
+            key,
+            [(array, "bfloat16" if is_tagged else dtypes[array.dtype]) for array, is_tagged in zip(arrays, tagged)],
+        )
+
+
+def _aligned(array: LazyArray | Array) -> int:
+    return -(-array.size * array.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+
+
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _copy(array: LazyArray | Array, target: Array) -> None:
+    if isinstance(array, LazyArray) and array.layout.offset is not None and array.dtype.isnative:
+        opened = array.file.open()
+        if os.preadv(opened.descriptor, [target.data], array.layout.offset) == len(target):
+            return
+    target.view(array.dtype.newbyteorder("="))[:] = np.asarray(array).reshape(-1)

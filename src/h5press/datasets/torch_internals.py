@@ -1,0 +1,57 @@
+"""Every use of PyTorch's private names. tests/test_torch_internals.py fails if one of them moves."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.utils.data import Subset, default_collate, get_worker_info
+from torch.utils.data._utils.collate import default_collate_fn_map
+from torch.utils.data._utils.fetch import _MapDatasetFetcher
+
+_FETCH, _SUBSET_FETCH = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
+
+
+class Collated:
+    """A finished batch. In a list of its own, it passes through `default_collate` unchanged."""
+
+    def __init__(self, batch: Any) -> None:
+        self.batch = batch
+
+
+class _WantsGradient(torch.Tensor):
+    """In a worker, `default_collate` stacks into shared memory, which it cannot do for tensors that need gradients."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+def _stack_wanting_gradient(batch: list[torch.Tensor], **_: Any) -> torch.Tensor:
+    return torch.stack([tensor.detach() for tensor in batch]).requires_grad_()
+
+
+default_collate_fn_map[Collated] = lambda batch, **_: batch[0].batch
+default_collate_fn_map[_WantsGradient] = _stack_wanting_gradient
+_STOCK_COLLATORS = dict(default_collate_fn_map)
+_IS_STOCK = all(function.__module__ in (default_collate.__module__, __name__) for function in _STOCK_COLLATORS.values())
+
+
+def goes_straight_to_default_collate() -> bool:
+    """For `__getitems__`: whether its caller is a DataLoader that will hand the rows to `default_collate`.
+
+    Then nobody else can see them, and building rows only to have them stacked again can be skipped.
+    """
+    frame: Any = sys._getframe(1).f_back
+    while frame is not None and frame.f_code is _SUBSET_FETCH:
+        frame = frame.f_back
+    if frame is None or frame.f_code is not _FETCH:
+        return False
+    return (
+        frame.f_locals["self"].collate_fn is default_collate
+        and _IS_STOCK
+        and default_collate_fn_map == _STOCK_COLLATORS
+    )
+
+
+def wanting_gradient(tensor: torch.Tensor) -> torch.Tensor:
+    """A leaf that requires a gradient, and can be collated and sent from a worker."""
+    leaf = tensor.detach()
+    return (leaf.as_subclass(_WantsGradient) if get_worker_info() else leaf).requires_grad_()

@@ -1,0 +1,193 @@
+"""How stored cells become the items that a dataset gives: selection, padding, casts and transforms."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from h5press.datasets.casting import Cast, cast_column
+from h5press.datasets.shards import Shards
+from h5press.errors import DataError, RecipeError
+from h5press.format.cells import Cells
+from h5press.format.decode import to_pil, to_rows
+from h5press.format.encode import encode, with_gaps
+from h5press.format.padded import pad, row_blocks
+from h5press.format.schema import Column
+from h5press.format.structure import Structure
+from h5press.format.table import Rows
+from h5press.format.types import ValueType
+from h5press.recipe import suggest
+from h5press.sources.tables import find_column
+from h5press.storage.files import Array
+
+
+class ViewOptions(NamedTuple):
+    columns: tuple[str, ...] | None = None
+    transform: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None = None
+    cast: Cast = "none"
+    keep_padding: tuple[str, ...] = ()
+    as_tuple: Sequence[str] | None = None
+    decode: str = "tensor"
+    added_columns: bool = False
+
+
+class UnknownColumnError(RecipeError, KeyError):
+    __str__ = Exception.__str__
+
+
+class View:
+    """`names` are the columns of an item, in order. A column of shapes or lengths is derived from its owner."""
+
+    def __init__(self, shards: Shards, options: ViewOptions) -> None:
+        self.shards, self.options = shards, options
+        by_column = isinstance(options.transform, Mapping)
+        self.column_transforms: Mapping[str, Any] = options.transform if isinstance(options.transform, Mapping) else {}
+        self.row_transform: Any = None if by_column else options.transform
+        varying = [name for name, column in shards.columns.items() if column.shape is None and column.type.is_number]
+        suffix = shards.first.attrs.get("shape_suffix", "__shape") if options.added_columns else "__shape"
+        self._shapes_of = {name + suffix: name for name in varying if options.added_columns}
+        self.lengths_of = {f"{name}_lengths": name for name in varying if f"{name}_lengths" not in shards.columns}
+        self.names = list(options.columns or [*shards.columns, *self._shapes_of])
+        self.structure = shards.structure
+        if options.as_tuple:
+            self.names = list(options.as_tuple)
+            self.structure = Structure.flat(list(map(str, range(len(self.names)))), "tuple")
+        elif self.names != list(shards.columns):
+            self.structure = Structure.flat(self.names, "tuple" if "tuple" in shards.structure.kind else "dict")
+        for name in (*self.names, *options.keep_padding, *self.column_transforms):
+            self.column(name)
+        self._is_derived = bool(options.keep_padding) or any(name not in shards.columns for name in self.names)
+        self.is_plain = not (self._is_derived or options.transform or options.decode == "pil")
+
+    def column(self, name: str) -> Column:
+        columns = self.shards.columns
+        if name in columns:
+            return columns[name]
+        owner = self._shapes_of.get(name) or self.lengths_of.get(name)
+        if owner is None:
+            raise UnknownColumnError(
+                f"{self.shards.first.file.path} has no column {name!r}.{suggest(str(name), list(columns))}"
+            )
+        shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)
+        value_type = ValueType("array" if shape else "scalar", "int64", len(shape))
+        return replace(columns[owner], name=name, type=value_type, shape=shape, max_shape=shape, missing=0)
+
+    @cached_property
+    def largest_row(self) -> int:
+        columns = map(self.column, self.names)
+        return 1 + sum(int(np.prod(column.max_shape)) * column.type.storage.itemsize for column in columns)
+
+    def leaves(self, name: Any) -> list[str]:
+        """The column of that name, or the columns of the nested dict of that name."""
+        below = [leaf for leaf in self.shards.columns if leaf.startswith(f"{name}/")]
+        return below if below and name not in self.shards.columns else [self.column(str(name)).name]
+
+    def _cells(self, names: Sequence[str], rows: Rows) -> list[Cells]:
+        if not self._is_derived and all(map(self.shards.columns.__contains__, names)):
+            return self.shards.read(names, rows)
+        owners = [
+            name if name in self.shards.columns else self._shapes_of.get(name) or self.lengths_of[name]
+            for name in names
+        ]
+        unique = list(dict.fromkeys(owners))
+        stored = dict(zip(unique, self.shards.read(unique, rows)))
+        return [self._derive(name, owner, stored[owner]) for name, owner in zip(names, owners)]
+
+    def _derive(self, name: str, owner: str, cells: Cells) -> Cells:
+        column = self.column(name)
+        if name != owner:
+            return Cells(column.type, cells.count, cells.shape_table().flatten(), column.max_shape)
+        if name not in self.options.keep_padding or column.shape is not None or not column.type.is_number:
+            return cells
+        padded = replace(encode(pad(cells.without_gaps(), column.max_shape)), type=cells.type)
+        return padded if cells.present is None else with_gaps(padded, cells.present)
+
+    def _values(self, names: Sequence[str], rows: Rows, stacked: bool) -> list[Any]:
+        options, found = self.options, []
+        for name, cells in zip(names, self._cells(names, rows)):
+            transform = self.column_transforms.get(name)
+            if options.decode == "pil" and _is_image(cells.type):
+                values = to_pil(cells)
+            elif stacked and not transform:
+                column = self.column(name)
+                regular = not column.missing and (column.shape is not None or name in options.keep_padding)
+                values = cast_column(cells, options.cast, regular)
+            else:
+                values = cast_column(cells, options.cast, False)
+            if transform:
+                values = list(map(transform, values))
+                values = _stack(values) if stacked else values
+            found.append(values)
+        return found
+
+    def stored(self, name: str, rows: Rows) -> list[Any]:
+        return to_rows(self.shards.read([name], rows)[0])
+
+    def items(self, rows: Rows) -> list[Any]:
+        items = self.structure.build_rows(self._values(self.names, rows, False), len(rows))
+        return items if self.row_transform is None else list(map(self.row_transform, items))
+
+    def item(self, row: int, columns: Any) -> Any:
+        structure, names = (self.structure, self.names) if columns is None else self._chosen(columns)
+        item = structure.build([values[0] for values in self._values(names, range(row, row + 1), False)])
+        return item if self.row_transform is None or columns is not None else self.row_transform(item)
+
+    def columns(self, rows: Rows, columns: Any) -> Any:
+        if columns is None and self.row_transform is not None and len(rows):
+            items = self.items(rows)
+            structure = Structure.of(items[0])
+            return structure.build([_stack(list(values)) for values in zip(*map(structure.flatten, items))])
+        structure, names = (self.structure, self.names) if columns is None else self._chosen(columns)
+        return structure.build(self._values(names, rows, True))
+
+    def _chosen(self, columns: Any) -> tuple[Structure, list[str]]:
+        if isinstance(columns, str | int):
+            names, whole = self.leaves(columns), self.shards.structure
+            if names == [str(columns)]:
+                return Structure(), names
+            subtree = whole
+            for key in whole.paths[whole.names.index(names[0])][: str(columns).count("/") + 1]:
+                subtree = subtree.child(key)
+            return (subtree if len(subtree.paths) == len(names) else Structure.flat(names)), names
+        keys = self.names[columns] if isinstance(columns, slice) else list(columns)
+        chosen = list(map(self._chosen, keys))
+        return Structure("dict", tuple(keys), tuple(s for s, _ in chosen)), [n for _, names in chosen for n in names]
+
+    def rows_of_split(self, wanted: tuple[str, ...]) -> Array:
+        name = find_column("split", list(self.shards.columns))
+        if name is None:
+            raise DataError(
+                f"{self.shards.first.file.path} has no column 'split'. Pack it with `split`, as in val=0.05."
+            )
+        spellings, found, matches = {split.casefold() for split in wanted}, set(), []
+        for rows in row_blocks(self.shards.columns[name]):
+            values = self.stored(name, rows)
+            verdicts = {value: str(value).strip().casefold() in spellings for value in set(values)}
+            matches.append(np.fromiter(map(verdicts.__getitem__, values), bool, len(values)))
+            found |= {str(value).strip().casefold() for value in verdicts}
+        if absent := spellings - found:
+            known = ", ".join(sorted(found)[:20])
+            raise DataError(f"{self.shards.first.file.path} has no rows in the split {min(absent)!r}. It has: {known}.")
+        return np.flatnonzero(np.concatenate(matches))
+
+    def equals(self, rows: Rows, other: "View", other_rows: Rows) -> bool:
+        pairs = zip(self._cells(self.names, rows), other._cells(self.names, other_rows))
+        return all(
+            a.equals(b) and (a.type.leaf == b.type.leaf or (a.type.is_number and b.type.is_number)) for a, b in pairs
+        )
+
+
+def _is_image(value_type: ValueType) -> bool:
+    return value_type.leaf == "image" or value_type[:3] in (("tensor", "uint8", 3), ("tensor", "uint16", 3))
+
+
+def _stack(values: list[Any]) -> Any:
+    """One block, where the values are numbers of one kind and shape."""
+    if len({(type(value), getattr(value, "shape", ()), getattr(value, "dtype", None)) for value in values}) != 1:
+        return values
+    if isinstance(values[0], torch.Tensor):
+        return torch.stack(values)
+    return np.array(values) if isinstance(values[0], np.ndarray | np.number | int | float) else values

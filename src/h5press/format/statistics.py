@@ -1,0 +1,85 @@
+"""What `h5press show` prints of a column, gathered while the bytes pass by for their checksums."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5press.format.decode import to_rows
+from h5press.format.padded import row_blocks
+from h5press.format.schema import Column
+from h5press.format.table import Pack
+from h5press.format.types import as_numbers
+from h5press.storage.files import Array
+
+_SAMPLE_SIZE = 20_000
+_MOST_CATEGORIES = 1000
+
+
+class Tally(NamedTuple):
+    """Of one segment. `sample` is a few finite values, for the histogram."""
+
+    low: float
+    high: float
+    nans: int
+    sample: Array
+
+
+def has_range(column: Column) -> bool:
+    return column.type.is_number and "complex" not in column.type.dtype and "[" not in column.type.dtype
+
+
+def tally(values: Array, column: Column) -> Tally | None:
+    dtype = column.type.dtype
+    if not len(values):
+        return None
+    extremes = values
+    if dtype in ("float16", "bfloat16"):  # NumPy is slow with these; as integers, their bits have the same extremes
+        signed, unsigned = values.view(np.int16), values.view(np.uint16)
+        bits = [signed.min(), signed.max(), unsigned.min(), unsigned.max()]
+        extremes = as_numbers(np.array(bits).astype(np.uint16).view(values.dtype), dtype)
+    low, high, nans = extremes.min(), extremes.max(), 0
+    if low != low:
+        numbers = as_numbers(values, dtype)
+        low, high, nans = np.fmin.reduce(numbers), np.fmax.reduce(numbers), int(np.isnan(numbers).sum())
+    wanted = max(1, _SAMPLE_SIZE * len(values) // column.size)
+    picked = values if wanted >= len(values) else values[np.random.default_rng(0).integers(len(values), size=wanted)]
+    sample = as_numbers(picked, dtype).astype(np.float64)
+    plain = int if values.dtype.kind in "biu" and dtype != "bfloat16" else float
+    return Tally(plain(low), plain(high), nans, sample[np.abs(sample) < 1e300])
+
+
+def _histogram(sample: Array) -> dict[str, Any]:
+    low, high = float(sample.min()), float(sample.max())
+    bins = int(min(24, high - low + 1)) if (sample == sample.round()).all() else 24
+    positions = np.minimum((sample - low) / (high - low or 1) * bins, bins - 1).astype(np.int64)
+    return {"from": low, "to": high, "counts": np.bincount(positions, minlength=bins).tolist()}
+
+
+def summarise(pack: Pack, column: Column, tallies: Sequence[Tally], classes: list[str] | None) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if tallies:
+        found["nans"] = sum(part.nans for part in tallies)
+        if known := [part for part in tallies if part.low == part.low]:
+            found.update(min=min(part.low for part in known), max=max(part.high for part in known))
+        if len(sample := np.concatenate([part.sample for part in tallies])):
+            found["histogram"] = _histogram(sample)
+    if column.shape is None and column.missing < column.length:
+        lengths = pack.shapes(column.name)[:, -1]
+        lengths = lengths[pack.array(column, "present")[:]] if column.missing else lengths
+        sample = lengths[:: max(1, len(lengths) // _SAMPLE_SIZE) | 1]
+        middle = np.percentile(sample, [50, 90, 99], method="nearest").tolist()
+        found["lengths"] = dict(
+            zip(("min", "p50", "p90", "p99", "max"), [int(lengths.min()), *middle, int(lengths.max())])
+        )
+        found["length_histogram"] = _histogram(sample.astype(np.float64))
+    if (classes is not None and column.shape == ()) or (column.name == "split" and column.type.leaf == "str"):
+        counts: Counter[Any] = Counter()
+        for rows in row_blocks(column):
+            counts.update(to_rows(pack.read([column.name], rows)[0]))
+        if classes is not None:
+            found["counts"] = {name: counts[number] for number, name in enumerate(classes)}
+        elif len(counts) <= _MOST_CATEGORIES:
+            found["counts"] = {str(name): count for name, count in counts.items()}
+    return found

@@ -1,0 +1,165 @@
+"""The rows of one file, read column by column."""
+
+import json
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from h5press.errors import FileError
+from h5press.format.cells import Cells, Profile
+from h5press.format.records import LEDGER, read_record
+from h5press.format.schema import Column, Schema
+from h5press.format.values import loads
+from h5press.storage.chunked import ChunkedReader
+from h5press.storage.files import Array, FileRef, OpenFile
+from h5press.storage.lazy_array import LazyArray
+from h5press.storage.readers import Reader
+
+Rows = range | Array
+"""A range with a step of 1, or positions. Either is known to be in bounds."""
+
+
+class Table:
+    """What packs and other people's files have in common. `manifest` is empty for a file that is not a pack."""
+
+    schema: Schema
+
+    def __init__(self, file: FileRef, manifest: dict[str, Any]) -> None:
+        self.file = file
+        self.manifest = manifest
+        self.key: str | None = None
+
+    def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
+        raise NotImplementedError
+
+    def shapes(self, name: str) -> Array:
+        """The shape of every row of a column, without reading its values."""
+        raise NotImplementedError
+
+    @property
+    def digest(self) -> str | None:
+        return self.manifest.get("digest")
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        shown = ("format", "digest", "length", "created", "source", "transform", "commit", "compression", "layout")
+        return {name: self.manifest[name] for name in shown}
+
+    def json_record(self, name: str, default: Any = None) -> Any:
+        data = read_record(self.file, name) if self.manifest else None
+        return default if data is None else json.loads(data)
+
+    def value_record(self, name: str) -> Any:
+        """`info` or `user_attrs`."""
+        return loads(read_record(self.file, name) or b"null")
+
+    def ledger(self) -> Array | None:
+        data = read_record(self.file, "ledger") if self.manifest else None
+        return None if data is None else np.frombuffer(data, LEDGER)
+
+    @cached_property
+    def classes(self) -> dict[str, list[str]]:
+        """The class names of each label column."""
+        return dict(self.json_record("classes", {}))
+
+
+class Pack(Table):
+    """A file in h5press's own layout. A dataset is located only when its column is first read."""
+
+    def __init__(self, file: FileRef, manifest: dict[str, Any], schema: Schema | None = None) -> None:
+        super().__init__(file, manifest)
+        self.schema = schema or Schema.from_json(manifest, file.path)
+        self._arrays: dict[str, LazyArray] = {}
+
+    def array(self, column: Column, role: str) -> LazyArray:
+        stream = column.streams[role]
+        array = self._arrays.get(stream.path)
+        if array is None:
+            array = LazyArray(self.file, stream.path)
+            if (array.shape, array.dtype, array.file) != (stream.shape, stream.dtype, self.file):
+                raise self._damaged(column, f"/{stream.path} does not match the schema")
+            opened = self.file.open()
+            reader = array.reader(opened)
+            if isinstance(reader, ChunkedReader) and not reader.complete:
+                raise self._damaged(column, "some chunks are missing")
+            self._arrays[stream.path] = array
+        return array
+
+    def _damaged(self, column: Column, cause: str) -> FileError:
+        return FileError(f"{self.file.path}, column {column.name!r}, is damaged: {cause}. Run h5press verify on it.")
+
+    def _reader(self, opened: OpenFile, column: Column, role: str) -> Reader:
+        return self.array(column, role).reader(opened)
+
+    def stream_bytes(self, column: Column, role: str, start: int, stop: int) -> Array:
+        width, opened = column.streams[role].dtype.itemsize, self.file.open()
+        return self._reader(opened, column, role).flat(start // width, stop // width).view(np.uint8)
+
+    def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
+        opened = self.file.check()
+        read = self._read_range if isinstance(rows, range) else self._gather
+        return [read(opened, self.schema.columns[name], rows) for name in names]  # type: ignore[arg-type]
+
+    def _gather(self, opened: OpenFile, column: Column, rows: Array) -> Cells:
+        if column.whole:
+            return self._read_range(opened, column, range(1)).take(rows)
+        present = self._reader(opened, column, "present").take(rows) if column.missing else None
+        values = self._reader(opened, column, "values")
+        if column.shape is not None:
+            return Cells(column.type, len(rows), values.take(rows).reshape(-1), column.shape, present)
+        starts, stops, shapes = self._locate(opened, column, rows)
+        return Cells(column.type, len(rows), values.join(starts, stops), shapes, present)
+
+    def row_buffers(self, name: str, rows: Array) -> tuple[list[Any], Array]:
+        """The bytes and shapes of a ragged column's rows, for a caller that copies them to places of its own."""
+        opened, column = self.file.check(), self.schema.columns[name]
+        starts, stops, shapes = self._locate(opened, column, rows)
+        return self._reader(opened, column, "values").pieces(starts, stops), shapes
+
+    def _locate(self, opened: OpenFile, column: Column, rows: Array) -> tuple[Array, Array, Array]:
+        bounds = self._reader(opened, column, "offsets").take(np.concatenate((rows, rows + 1)))
+        starts, stops = bounds[: len(rows)], bounds[len(rows) :]
+        shapes = self._reader(opened, column, "shapes").take(rows) if column.type.ndim > 1 else None
+        return starts, stops, self._checked_shapes(column, bounds, stops - starts, shapes)
+
+    def _checked_shapes(self, column: Column, bounds: Array, lengths: Array, shapes: Array | None) -> Array:
+        """A damaged index must not become a wild read or allocation. As unsigned numbers, negative ones are huge."""
+        if len(lengths) and (
+            bounds.view(np.uint64).max() > column.size or lengths.view(np.uint64).max() > math.prod(column.max_shape)
+        ):
+            raise self._damaged(column, "its offsets are out of order")
+        if shapes is None:
+            return lengths.reshape(-1, 1)
+        if (shapes.view(np.uint64) > column.max_shape).any() or (shapes.prod(axis=1) != lengths).any():
+            raise self._damaged(column, "its shapes do not match its offsets")
+        return shapes
+
+    def _index_range(self, opened: OpenFile, column: Column, rows: range) -> tuple[int, int, Any, Array | None]:
+        """Where the rows' values start and stop, their shapes, and which are present."""
+        present = self._reader(opened, column, "present").flat(rows.start, rows.stop) if column.missing else None
+        if column.shape is not None:
+            size = math.prod(column.shape)
+            return rows.start * size, rows.stop * size, column.shape, present
+        ndim, bounds = column.type.ndim, self._reader(opened, column, "offsets").flat(rows.start, rows.stop + 1)
+        shapes = None
+        if ndim > 1:
+            shapes = self._reader(opened, column, "shapes").flat(rows.start * ndim, rows.stop * ndim).reshape(-1, ndim)
+        shapes = self._checked_shapes(column, bounds, bounds[1:] - bounds[:-1], shapes)
+        return int(bounds[0]), int(bounds[-1]), shapes, present
+
+    def _read_range(self, opened: OpenFile, column: Column, rows: range) -> Cells:
+        start, stop, shapes, present = self._index_range(opened, column, rows)
+        return Cells(column.type, len(rows), self._reader(opened, column, "values").flat(start, stop), shapes, present)
+
+    def profile(self, name: str, rows: range) -> Profile:
+        column = self.schema.columns[name]
+        _, _, shapes, present = self._index_range(self.file.check(), column, rows)
+        return Profile.of(column.type, len(rows), shapes, present)
+
+    def shapes(self, name: str) -> Array:
+        column = self.schema.columns[name]
+        shapes = self._index_range(self.file.check(), column, range(column.length))[2]
+        return np.broadcast_to(np.asarray(shapes, np.int64), (column.length, column.type.ndim))

@@ -1,0 +1,149 @@
+"""Stage 6: writes the metadata, reopens the file as a reader would, and publishes it."""
+
+import datetime
+import errno
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import h5press
+from h5press.errors import DataError, FileError
+from h5press.format.checksums import find_damage
+from h5press.format.opening import open_pack
+from h5press.format.padded import write_padded
+from h5press.format.records import VERSION_ATTRIBUTE, read_record, to_json, write_record
+from h5press.format.schema import FORMAT_VERSION
+from h5press.format.statistics import summarise
+from h5press.format.table import Pack, Table
+from h5press.format.values import dumps
+from h5press.packing import preparation
+from h5press.packing.checksum import Verified
+from h5press.packing.column_types import mixed_columns
+from h5press.packing.create import column_options, h5py_options, new_file
+from h5press.packing.job import Job, Summary, timed
+from h5press.sources.objects import qualified_name
+from h5press.storage.files import Array, FileRef
+from h5press.storage.publish import keep_version, prune_versions, publish, writing_hdf5
+
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+
+
+def write_attributes(job: Job, verified: Verified | None) -> Summary:
+    with timed(job, "attributes"):
+        if verified is None:
+            assert job.summary is not None
+            return job.summary
+        scanned, schema = verified.draft.layout.scanned, verified.draft.layout.schema
+        manifest, previous = json.loads(to_json(_manifest(job, verified))), job.previous
+        same = ("digest", "structure", "columns", "wrapping")
+        changed = previous is None or any(previous.manifest[name] != manifest[name] for name in same)
+        if previous is not None and not changed and (scanned.previous_damaged or find_damage(previous)):
+            changed = True
+        # The same rows under new fingerprints are published too, or every later run would evaluate them again.
+        if changed or previous is None or _has_new_fingerprints(previous, manifest, scanned.ledger()):
+            path = _complete(job, verified, manifest)
+            job.check_cancelled()
+            _publish(job, path)
+        return job.finish(schema.length, verified.digest, changed=changed, **scanned.counts(schema.length))
+
+
+def _has_new_fingerprints(previous: Table, manifest: dict[str, Any], ledger: Array | None) -> bool:
+    if ledger is None:
+        return False
+    before = previous.ledger()
+    same_inputs = before is not None and np.array_equal(before["fingerprint"], ledger["fingerprint"])
+    return not same_inputs or previous.manifest["rule"] != manifest["rule"]
+
+
+def _manifest(job: Job, verified: Verified) -> dict[str, Any]:
+    layout = verified.draft.layout
+    steps = [
+        os.path.basename(step.spec) if step.spec else qualified_name(step.target) for step in job.pipeline.user_steps
+    ]
+    return {
+        "format": FORMAT_VERSION,
+        "digest": verified.digest,
+        "created": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        "source": preparation.source_name(job),
+        "source_kind": job.source.kind,
+        "transform": ", ".join(steps),
+        "commit": job.commit or "",
+        "writer": f"h5press {h5press.__version__}",
+        "compression": job.recipe.compression or "",
+        "layout": job.recipe.layout,
+        "volumes": bool(job.source.volumes),
+        **layout.schema.to_json(),
+        "rule": layout.scanned.rule,
+        "wrapping": preparation.wrapping_of(job),
+        "mixed": dict(mixed_columns(layout.scanned.pieces)),
+    }
+
+
+def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str, bytes]:
+    layout, source = verified.draft.layout, job.source
+    pack, scanned = Pack(FileRef.to(verified.draft.path), {}, layout.schema), layout.scanned
+    statistics = {
+        name: summarise(pack, column, verified.tallies[name], source.classes.get(name))
+        for name, column in layout.schema.columns.items()
+    }
+    records = {
+        "schema": to_json(manifest),
+        "checksums": to_json(verified.checksums),
+        "statistics": to_json(statistics),
+        "classes": to_json(source.classes),
+        "skipped": to_json(scanned.counts(0)["skipped_rows"]),
+        "info": dumps(source.info),
+        "user_attrs": dumps(preparation.user_attrs_of(job)),
+    }
+    if (ledger := scanned.ledger()) is not None:
+        records.update(ledger=ledger.tobytes(), keys=to_json(scanned.keys))
+    return records
+
+
+def _complete(job: Job, verified: Verified, manifest: dict[str, Any]) -> Path:
+    records, is_padded = _records(job, verified, manifest), job.recipe.layout == "padded"
+    path = _pad(job, verified) if is_padded else verified.draft.path
+    with writing_hdf5(path, "r+", libver=("v108", "latest" if job.recipe.file_kwds else "v108")) as file:
+        for name, data in records.items():
+            write_record(file, name, data)
+        file.attrs["length"] = manifest["length"]
+        for name in ("digest", "created", "source", "transform", "commit"):
+            file.attrs[name] = manifest[name].encode(errors="replace").decode()
+        file.attrs[VERSION_ATTRIBUTE] = FORMAT_VERSION
+    table = open_pack(path)
+    if isinstance(table, Pack):
+        for column in table.schema.columns.values():
+            for role in column.streams:
+                table.array(column, role)
+    elif damage := find_damage(table):
+        raise DataError(f"The padded layout does not give back what went in: {damage[0]}. Drop layout='padded'.")
+    if any(read_record(table.file, name) != data for name, data in records.items()):
+        raise FileError(f"The metadata of {job.output.name} does not read back as it was written. Suspect the disk.")
+    return path
+
+
+def _pad(job: Job, verified: Verified) -> Path:
+    recipe, schema, path = job.recipe, verified.draft.layout.schema, job.handle.folder / "padded.h5"
+    options = {name: column_options(job, schema, name) for name in schema.columns}
+    with new_file(job, path) as file, h5py_options("`col_kwds`"):
+        ragged = Pack(FileRef.to(verified.draft.path), {}, schema)
+        write_padded(ragged, file, options, recipe.shape_suffix, recipe.encoding, recipe.store_str_as_vlen)
+        for name, value in (("info", job.source.info or {}), ("user_attrs", preparation.user_attrs_of(job))):
+            file.attrs[name] = json.dumps(value, default=str, skipkeys=True)  # where torchwrench looks for them
+    return path
+
+
+def _publish(job: Job, path: Path) -> None:
+    if job.previous is not None and job.recipe.keep:
+        try:
+            keep_version(job.output)
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise
+            job.note("The previous version is not kept, because this file system has no hard links.")
+    publish(path, job.output)
+    if job.previous is not None:
+        prune_versions(job.output, job.recipe.keep)

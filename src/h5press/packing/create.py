@@ -1,0 +1,169 @@
+"""Stage 3: writes the HDF5 skeleton, and notes where each dataset's bytes go."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import h5py
+
+from h5press.errors import FileError, H5pressError, RecipeError
+from h5press.format.records import FILE_OPTIONS
+from h5press.format.schema import RESERVED, Column, Schema, Stream
+from h5press.packing.infer import Layout
+from h5press.packing.job import Job, stage
+from h5press.packing.pieces import new_name
+from h5press.recipe import suggest
+from h5press.sources.base import Volume
+from h5press.sources.volumes import CHUNK_SIDE
+from h5press.storage.codecs import Filter, filter_options, filters_of
+from h5press.storage.publish import writing_hdf5
+
+PAGE = 4096
+_ROW_CHUNK_BYTES = 8 << 10
+_DATASET_OPTIONS = (
+    "chunks compression compression_opts shuffle fletcher32 scaleoffset maxshape fillvalue fill_time track_times "
+    "track_order allow_unknown_filter"
+)
+
+
+class Target(NamedTuple):
+    """Where a stream goes: to a byte offset, or into chunks. An empty stream has neither."""
+
+    offset: int | None = None
+    chunks: tuple[int, ...] | None = None
+    filters: tuple[Filter, ...] = ()
+
+
+@dataclass
+class Draft:
+    """The unfinished file. `filled` holds the results of the ranges that are done, so a retried fill skips them."""
+
+    layout: Layout
+    path: Path
+    targets: dict[str, dict[str, Target]]
+    filled: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def is_chunked(self) -> bool:
+        return any(target.chunks for targets in self.targets.values() for target in targets.values())
+
+
+@contextmanager
+def h5py_options(option: str) -> Iterator[None]:
+    try:
+        yield
+    except H5pressError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise RecipeError(f"h5py does not accept {option}: {error}") from None
+
+
+@contextmanager
+def new_file(job: Job, path: Path, **defaults: Any) -> Iterator[h5py.File]:
+    options = {**FILE_OPTIONS, **defaults, **(job.recipe.file_kwds or {})}
+    if options.pop("driver", None) not in (None, "sec2", "stdio"):
+        raise RecipeError("`file_kwds` cannot choose a driver: a pack is one ordinary file.")
+    options.pop("locking", None)
+    with ExitStack() as stack:
+        with h5py_options("`file_kwds`"):
+            file = stack.enter_context(writing_hdf5(path, "w", **options))
+        yield file
+
+
+def column_options(job: Job, schema: Schema, name: str) -> dict[str, Any]:
+    """The user's arguments of `create_dataset` for a column's values."""
+    given, known = job.recipe.col_kwds or {}, _DATASET_OPTIONS.split()
+    by_column = {key: value for key, value in given.items() if key in schema.columns and hasattr(value, "keys")}
+    common = {key: value for key, value in given.items() if key not in by_column}
+    options = {**common, **by_column.get(name, {})}
+    for key in options:
+        if key not in known:
+            raise RecipeError(
+                f"`col_kwds` has {key!r}: no column or h5py option.{suggest(key, [*schema.columns, *known])}"
+            )
+    if job.recipe.compression and "compression" not in options:
+        shuffle = schema.columns[name].type.storage.itemsize > 1
+        options = {**filter_options(job.recipe.compression), "shuffle": shuffle, **options}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in options.items()}
+
+
+def _chunk_shape(column: Column, stream: Stream, volume: Volume | None) -> tuple[int, ...]:
+    """Small enough that a random row or crop decodes little else."""
+    if volume:
+        side = CHUNK_SIDE if len(volume.shape) > 2 else 256
+        return (1,) * volume.axis + (volume.depth, *(min(size, side) for size in volume.shape[volume.axis + 1 :]))
+    width = stream.dtype.itemsize
+    if column.shape is None:
+        return (
+            min(
+                column.size, max(_ROW_CHUNK_BYTES // width, min(column.size // column.length // 4, (1 << 20) // width))
+            ),
+        )
+    return (max(1, min(column.length, _ROW_CHUNK_BYTES // (math.prod(column.shape) * width))), *column.shape)
+
+
+def _create_dataset(job: Job, file: h5py.File, schema: Schema, column: Column, stream: Stream) -> Target:
+    group, (*folders, name) = file, stream.path.split("/")
+    for folder in folders:
+        group = group[folder] if folder in group else group.create_group(folder, track_order=True)
+    options = column_options(job, schema, column.name) if stream.role == "values" else {}
+    if not stream.nbytes or job.recipe.layout == "padded":
+        options = {}
+    if any(
+        options.get(key) not in (None, False)
+        for key in ("chunks", "compression", "shuffle", "fletcher32", "scaleoffset", "maxshape")
+    ):
+        if options.get("chunks") in (None, True):
+            options["chunks"] = _chunk_shape(column, stream, job.source.volumes.get(column.name))
+        with h5py_options(f"`col_kwds` for {column.name!r}"):
+            dataset = group.create_dataset(name, stream.shape, stream.dtype, **options)
+        return Target(None, dataset.chunks, filters_of(dataset))
+    properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+    with h5py_options(f"`col_kwds` for {column.name!r}"):
+        dataset = group.create_dataset(
+            name, stream.shape, stream.dtype, dcpl=properties, **{**options, "fill_time": "never"}
+        )
+    return Target(dataset.id.get_offset() if stream.nbytes else None)
+
+
+def _check_space(job: Job, layout: Layout) -> None:
+    """Spooled pieces make room as they are filled. How well a compressed file will pack is not known."""
+    total = sum(stream.nbytes for column in layout.schema.columns.values() for stream in column.streams.values())
+    spooled = [piece.nbytes for piece in layout.scanned.pieces if piece.store == "spool"]
+    needed, free = total - sum(spooled) + max(spooled, default=0), shutil.disk_usage(job.work).free
+    if needed > free and not (job.recipe.compression or job.recipe.col_kwds):
+        raise FileError(
+            f"The disk is full: {job.output.name} needs {needed / 1e6:,.1f} MB more, and {job.output.parent} has "
+            f"{free / 1e6:,.1f} MB free. Make room."
+        )
+
+
+@stage("create")
+def create(job: Job, layout: Layout) -> Draft:
+    _check_space(job, layout)
+    schema, path = layout.schema, job.spool_folder / f"draft-{new_name()}.h5"
+    # On a cluster even a tiny dataset gets pages of its own, since hosts must not write the same page.
+    with new_file(job, path, alignment_threshold=1 if job.cluster else PAGE, alignment_interval=PAGE) as file:
+        file.create_group(RESERVED, track_order=True)
+        targets = {
+            name: {role: _create_dataset(job, file, schema, column, stream) for role, stream in column.streams.items()}
+            for name, column in schema.columns.items()
+        }
+        for name, attrs in job.source.attrs.items():
+            for key, value in attrs.items() if name in schema.columns and job.pipeline.is_empty else ():
+                if key not in ("DIMENSION_LIST", "REFERENCE_LIST", "CLASS"):  # these point into the other file
+                    with suppress(TypeError):
+                        file[schema.columns[name].path].attrs[key] = value
+    places: dict[str, dict[str, int]] = {}
+    for name, parts in layout.parts.items():
+        for part in parts:
+            if part.piece.name:
+                start = part.span(schema.columns[name], "values")[0]
+                places.setdefault(part.piece.name, {})[name] = (targets[name]["values"].offset or 0) + start
+    layout.scanned.spool.note_places(path, places)
+    return Draft(layout, path, targets)

@@ -1,0 +1,164 @@
+"""Hands the inputs that need evaluating to the workers, in tasks sized by what the earlier ones cost."""
+
+import pickle
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
+from itertools import chain
+
+import cloudpickle
+
+from h5press.errors import DataError
+from h5press.format.structure import Structure
+from h5press.packing.evaluate import Result, evaluate, finish_on_device
+from h5press.packing.job import Job
+from h5press.packing.pieces import Spool
+from h5press.packing.pipeline import Fixed, Task, stream_items
+from h5press.sources.base import PIECE_BYTES
+from h5press.storage.files import Array
+
+ENDLESS = 2**62
+_TASK_SECONDS, _SMALL_TASK_SECONDS, _PROBE_SECONDS = 0.5, 0.03, 0.01
+
+
+class Dispatcher:
+    """`todo` holds the ranges of inputs that are left. A stream's last range ends at ENDLESS."""
+
+    def __init__(self, job: Job, survey: Array | None) -> None:
+        self._job, self._survey = job, survey
+        self.structure: Structure | None = None
+        self.fixed: dict[str, Fixed] | None = None
+        self.todo: deque[tuple[int, int]] = deque()
+        self.seconds_each = 0.0
+        self._left = 0
+        self._size = self._unit = job.pipeline.unit
+        self._spent = 0.0
+        self._position = 0
+        self._stream = job.source.stream() if job.source.length is None else None
+
+    def run(self, spool: Spool, most_inputs: int | None = None) -> Iterator[Result]:
+        """Evaluates all that is left, or just the next `most_inputs`."""
+        self._left = sum(stop - start for start, stop in self.todo)
+        job, function = self._job, partial(evaluate, self._job.handle, spool)
+        budget = [ENDLESS if most_inputs is None else most_inputs]
+        # The first row is the model for all others, so nothing runs beside it.
+        while self.todo and budget[0] > 0:
+            results = self._measured(self._evaluated(function, self._tasks(budget, just_one=self.structure is None)))
+            yield from _through_devices(job, spool, results) if job.recipe.devices else results
+
+    def _evaluated(self, function: "partial[Result]", tasks: Iterator[Task]) -> Iterator[Result]:
+        workers = self._job.workers
+        if self._stream is not None and not self._job.pipeline.user_steps:
+            for task in tasks:  # sending an item to a worker would cost more than storing it
+                self._job.check_cancelled()
+                yield function(task)
+        else:
+            yield from workers.map(function, tasks)
+
+    def _tasks(self, budget: list[int], just_one: bool) -> Iterator[Task]:
+        while self.todo and budget[0] > 0:
+            start, end = self.todo[0]
+            size = -(-min(self._size, budget[0]) // self._unit) * self._unit
+            task = self._task(start, min(end, start + size))
+            if self.todo and task.stop < end:
+                self.todo[0] = (task.stop, end)
+            elif self.todo:
+                self.todo.popleft()
+            budget[0] -= task.stop - start
+            self._left -= task.stop - start
+            yield task
+            if just_one:
+                return
+
+    def _task(self, start: int, stop: int) -> Task:
+        job = self._job
+        task = Task(start, stop, None if self._survey is None else self._survey[start:stop], self.structure, self.fixed)
+        if self._stream is None:
+            return task
+        deque(stream_items(self._stream, job.pipeline, job.source, range(self._position, start)), 0)  # done before
+        self._position = stop
+        if job.workers.inline or not job.pipeline.user_steps:
+            return task._replace(items=self._stream)
+        items, nbytes = [], 0
+        with job.pipeline.running():
+            for item in stream_items(self._stream, job.pipeline, job.source, range(start, stop)):
+                try:
+                    items.append(cloudpickle.dumps(item, pickle.HIGHEST_PROTOCOL))
+                except (TypeError, pickle.PicklingError) as error:
+                    where = job.source.locate(start + len(items))
+                    raise DataError(f"{where} cannot be sent to a worker ({error}). Pass num_workers=0.") from error
+                nbytes += len(items[-1])
+                if nbytes > PIECE_BYTES and len(items) % self._unit == 0:
+                    stop = self._position = start + len(items)
+                    break
+        return task._replace(stop=stop, items=items)
+
+    def _measured(self, results: Iterator[Result]) -> Iterator[Result]:
+        workers = self._job.workers
+        for result in results:
+            self.structure = self.structure or result.structure
+            if result.inputs < result.task.stop - result.task.start:
+                self.todo.clear()  # the stream has ended
+            if result.inputs:
+                warmed_up = self._spent > 0  # the first task also pays for imports
+                self._spent += result.seconds if warmed_up else 1e-9
+                self.seconds_each = result.seconds / result.inputs
+                if self._spent > _PROBE_SECONDS:
+                    workers.expect(self._spent if self._left > ENDLESS // 2 else self._left * self.seconds_each)
+                self._size = self._next_size(result)
+            yield result
+
+    def _next_size(self, result: Result) -> int:
+        """Long enough to hide a task's overhead, and shorter towards the end, so that all workers finish together."""
+        workers, each = self._job.workers, self.seconds_each
+        seconds = _TASK_SECONDS
+        if not workers.inline:
+            seconds = min(seconds, max(_SMALL_TASK_SECONDS, self._left * each / (3 * workers.count)))
+        elif self._spent < 4 * _PROBE_SECONDS:
+            seconds = _PROBE_SECONDS
+        most_bytes = (2 if self._job.recipe.devices else 8) * PIECE_BYTES
+        size = min(
+            seconds / each, most_bytes * result.inputs / (result.nbytes or 1), 16 * max(self._size, result.inputs)
+        )
+        return max(1, int(size))
+
+
+def _through_devices(job: Job, spool: Spool, results: Iterator[Result]) -> Iterator[Result]:
+    """Passes decoded rows to whichever device is free. Decoding waits while all are busy, which bounds the disk used."""
+    devices = job.device_workers
+    free: queue.SimpleQueue[int] = queue.SimpleQueue()
+    for number in range(len(devices)):
+        free.put(number)
+    stopping = threading.Event()
+
+    def finish(result: Result) -> Result:
+        number = free.get()
+        try:
+            name, workers = devices[number]
+            if stopping.is_set():
+                return result
+            (finished,) = workers.map(partial(finish_on_device, job.handle, spool, name), [result])
+        finally:
+            free.put(number)
+        assert result.parked is not None
+        result.parked.unlink()
+        return finished
+
+    pending: set[Future[Result]] = set()
+    with ThreadPoolExecutor(len(devices)) as waiters:
+        try:
+            for result in chain(results, [None]):
+                if result is not None:
+                    pending.add(waiters.submit(finish, result))
+                while pending and (result is None or len(pending) > len(devices)):
+                    done, pending = wait(pending, 0.2, FIRST_COMPLETED)
+                    yield from (future.result() for future in done)
+        except BaseException:
+            stopping.set()
+            job.cancelled.set()  # ends the waiters, which would otherwise sit out a slow model
+            waiters.shutdown()
+            job.cancelled.clear()
+            raise

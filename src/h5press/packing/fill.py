@@ -1,0 +1,225 @@
+"""Stage 4: workers copy the pieces straight to their offsets, with no HDF5 lock and no data through the parent."""
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_hexdigest
+
+from h5press.errors import FileError, is_passing
+from h5press.format.schema import Column
+from h5press.packing.chunks import Cut, add_cuts, cut_block, layer_bytes
+from h5press.packing.context import Handle
+from h5press.packing.create import PAGE, Draft, Target
+from h5press.packing.infer import Part
+from h5press.packing.job import Job, stage
+from h5press.packing.pieces import Piece, Spool, new_name
+from h5press.packing.pipeline import Task
+from h5press.packing.stores import PieceReader
+from h5press.sources.base import PIECE_BYTES, Volume, cut_by_size
+from h5press.storage.files import write_exactly
+from h5press.storage.publish import writing_hdf5
+
+_MOST_PIECES = 32  # each holds a descriptor while its range is filled
+
+
+class Receipt(NamedTuple):
+    """What some bytes of a stream must hash to."""
+
+    start: int
+    stop: int
+    hash: str
+
+
+Receipts = dict[tuple[str, str], list[Receipt]]
+
+
+class Destination(NamedTuple):
+    """With `shared`, other hosts write to the file too, so each range is cut at page boundaries and synced."""
+
+    path: Path
+    columns: dict[str, Column]
+    targets: dict[str, dict[str, Target]]
+    volumes: dict[str, Volume]
+    shared: bool
+
+    def unit(self, name: str, role: str) -> int:
+        """A range owns each unit of a stream that starts inside it."""
+        chunks = self.targets[name][role].chunks
+        if chunks is None:
+            return PAGE if self.shared else 1
+        return 1 if name in self.volumes else layer_bytes(self.columns[name].streams[role], chunks)
+
+    def owned(self, name: str, role: str, parts: list[Part]) -> tuple[int, int]:
+        column, unit = self.columns[name], self.unit(name, role)
+        start, stop = parts[0].span(column, role)[0], parts[-1].span(column, role)[1]
+        return -(-start // unit) * unit, min(-(-stop // unit) * unit, column.streams[role].nbytes)
+
+
+class Range(NamedTuple):
+    """Consecutive pieces, by column. `tails` has the later parts whose first bytes complete the last unit."""
+
+    number: int
+    parts: dict[str, list[Part]]
+    tails: dict[str, list[Part]]
+    model: Task
+    trace: Path | None = None
+
+
+class Filled(NamedTuple):
+    number: int
+    receipts: Receipts
+    chunk_file: Path | None
+    cuts: list[Cut]
+    warnings: list[str]
+
+
+@dataclass
+class Full:
+    draft: Draft
+    receipts: list[Receipts]
+
+
+def fill_range(handle: Handle, spool: Spool, destination: Destination, task: Range) -> Filled:
+    reader, receipts, cuts, chunk_bytes = PieceReader(handle, spool), Receipts(), [], io.BytesIO()
+    first = next(iter(task.parts.values()))[0].piece
+    if first.store == "unevaluated":
+        reader.evaluate(first, task.model._replace(start=first.covers.start, stop=first.covers.stop, trace=task.trace))
+    with open(destination.path, "r+b", buffering=0) as file:
+        for name, parts in task.parts.items():
+            column, every = destination.columns[name], [*parts, *task.tails.get(name, ())]
+            cells = [reader.cells(part.piece, name) for part in every]
+            for role, stream in column.streams.items():
+                blocks = [
+                    (p.span(column, role), Column.stream_bytes(role, c, p.row, p.element)) for p, c in zip(every, cells)
+                ]
+                receipts[name, role] = [
+                    Receipt(
+                        *span,
+                        (role == "values" and reader.known_hash(part.piece, name)) or xxh3_128_hexdigest(data.data),
+                    )
+                    for part, (span, data) in zip(parts, blocks)
+                ]
+                (start, stop), target = destination.owned(name, role, parts), destination.targets[name][role]
+                owned = [
+                    (max(a, start), data[max(start - a, 0) : stop - a])
+                    for (a, b), data in blocks
+                    if max(a, start) < min(b, stop)
+                ]
+                if target.offset is not None:
+                    for position, data in owned:
+                        if destination.shared:
+                            os.stat(destination.path)  # a straggler stops here once the draft has been published
+                        write_exactly(file.fileno(), target.offset + position, data)
+                    continue
+                if len(owned) > 1 and name not in destination.volumes:
+                    owned = [(start, np.concatenate([data for _, data in owned]))]
+                cuts += [
+                    cut_block(data, at, stream, target, destination.volumes.get(name), chunk_bytes)
+                    for at, data in owned
+                ]
+        if destination.shared:
+            os.fsync(file.fileno())
+    chunk_file = handle.folder / f"{new_name()}.chunks" if cuts else None
+    if chunk_file:
+        chunk_file.write_bytes(chunk_bytes.getbuffer())
+    return Filled(task.number, receipts, chunk_file, cuts, reader.warnings)
+
+
+def _cut_ranges(pieces: list[Piece], workers: int) -> list[list[Piece]]:
+    limit = max(1 << 20, min(PIECE_BYTES, sum(piece.nbytes for piece in pieces) // (2 * workers)))
+    sizes = [limit + 1 if p.store == "unevaluated" else max(p.nbytes, limit // _MOST_PIECES) for p in pieces]
+    return [pieces[start:stop] for start, stop in cut_by_size(np.array(sizes), limit)]
+
+
+def _ranges(draft: Draft, destination: Destination, groups: list[list[Piece]]) -> Iterator[Range]:
+    every, used = draft.layout.parts, dict.fromkeys(draft.layout.parts, 0)
+    for number, pieces in enumerate(groups):
+        parts, tails = {}, {}
+        for name in dict.fromkeys(name for piece in pieces for name in piece.profiles):
+            column, first = destination.columns[name], used[name]
+            end = used[name] = first + sum(name in piece.profiles for piece in pieces)
+            parts[name] = every[name][first:end]
+            for role in column.streams:
+                start, stop = destination.owned(name, role, parts[name])
+                while start < stop and every[name][end - 1].span(column, role)[1] < stop:
+                    end += 1
+            if end > used[name]:
+                tails[name] = every[name][used[name] : end]
+        if number not in draft.filled:
+            yield Range(number, parts, tails, draft.layout.scanned.model)
+
+
+@contextmanager
+def _flushing(path: Path) -> Iterator[None]:
+    """Has the disk write while the cores copy, so that little is left for the sync at publishing."""
+    stopped, failures = threading.Event(), list[OSError]()
+
+    def flush() -> None:
+        try:
+            with open(path, "rb") as file:
+                while not stopped.wait(0.02):
+                    os.fsync(file.fileno())
+        except OSError as error:
+            failures.append(error)  # Linux reports a failed write to one sync only
+
+    thread = threading.Thread(target=flush, name="h5press-flush", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+    if failures:
+        raise failures[0]
+
+
+@stage("fill")
+def fill(job: Job, draft: Draft) -> Full:
+    layout, spool = draft.layout, draft.layout.scanned.spool
+    destination = Destination(
+        draft.path, layout.schema.columns, draft.targets, job.source.volumes, job.cluster is not None
+    )
+    groups = _cut_ranges([piece for piece in layout.scanned.pieces if piece.profiles], max(1, job.workers.count))
+    sizes = [sum(piece.nbytes for piece in pieces) for pieces in groups]
+    evaluates = any(piece.store == "unevaluated" for piece in layout.scanned.pieces)
+    job.progress.start("fill", sum(sizes), "B")
+    job.progress.advance(sum(sizes[number] for number in draft.filled))
+    function, released = partial(fill_range, job.handle, spool, destination), 0
+    with ExitStack() as stack:
+        if sum(sizes) > 2 * PIECE_BYTES and not draft.is_chunked and job.recipe.layout != "padded":
+            stack.enter_context(_flushing(draft.path))
+        for result in job.workers.map(function, _ranges(draft, destination, groups), outside_gil=not evaluates):
+            draft.filled[result.number] = result
+            job.warn(result.warnings)
+            job.progress.advance(sizes[result.number])
+            # Only earlier ranges borrow from a piece. Compressed values cannot be restored from the draft.
+            while released in draft.filled and not draft.is_chunked:
+                for piece in groups[released]:
+                    if piece.store == "spool":
+                        spool.release(piece)
+                released += 1
+    results = [draft.filled[number] for number in range(len(groups))]
+    if draft.is_chunked:
+        _add_chunks(job, draft, results)
+    return Full(draft, [result.receipts for result in results])
+
+
+def _add_chunks(job: Job, draft: Draft, results: list[Filled]) -> None:
+    try:
+        with writing_hdf5(draft.path, "r+") as file:
+            for result in results:
+                job.check_cancelled()
+                if result.chunk_file:
+                    add_cuts(file, result.chunk_file, result.cuts)
+    except OSError as error:
+        if is_passing(error):  # the draft's own structures may be half written, so this stage cannot be repeated
+            raise FileError(f"{job.output.name} could not be written: {error}") from error
+        raise

@@ -1,0 +1,111 @@
+"""Before anything is evaluated: open the source, look at the existing output, and fingerprint the rule."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+import h5press
+from h5press.errors import DataError, FileError, OutputExistsError
+from h5press.format.opening import open_pack
+from h5press.format.records import LEDGER
+from h5press.format.table import Pack
+from h5press.format.values import dumps
+from h5press.packing.context import Context
+from h5press.packing.fingerprint import fingerprint, hash_dependency
+from h5press.packing.job import Job, Live
+from h5press.packing.pipeline import Pipeline
+from h5press.recipe import is_code
+from h5press.sources import code
+from h5press.sources.base import Inputs, Source, hash_texts, shown_path
+from h5press.sources.objects import from_object, qualified_name
+from h5press.sources.opening import open_path, refuse_ignored_options
+from h5press.sources.programs import from_code
+from h5press.storage.files import Array
+
+_ROW_OPTIONS = """select columns key header size mode depth decode sample_rate mono text_column end_token split split_by
+    seed encoding""".split()  # noqa: SIM905
+_LAYOUT_OPTIONS = "compression layout shape_suffix encoding store_str_as_vlen file_kwds col_kwds".split()  # noqa: SIM905
+
+
+def open_previous(job: Job) -> None:
+    if job.recipe.exists == "update" and job.output.exists():
+        try:
+            job.previous = open_pack(job.output)
+        except FileError as error:
+            raise OutputExistsError(f"{error}\nTo replace it, pass --exists overwrite.") from None
+
+
+def open_source(job: Job) -> None:
+    recipe, live = job.recipe, job.live or Live()
+    if job.live is None:
+        code.forget_loaded()
+    try:
+        dumps(recipe.user_attrs)
+    except DataError as error:
+        raise DataError(f"`user_attrs` cannot be kept: {error}.") from None
+    transform = recipe.transform if live.transform is None else live.transform
+    batch_transform = recipe.batch_transform if live.batch_transform is None else live.batch_transform
+    pipeline = Pipeline(recipe, transform, batch_transform, job.code_folder)
+    if live.source is not None:
+        source = from_object(live.source, qualified_name(live.source))
+    elif recipe.source and is_code(recipe.source):
+        source = from_code(recipe.source, job.code_folder, recipe.seed or 0)
+    else:
+        source = open_path(recipe, job.handle.folder)
+    refuse_ignored_options(source, recipe)
+    if source.volumes and not pipeline.is_empty:
+        source.item(0)  # which explains why it cannot
+    if source.length == 0:
+        raise DataError(f"{shown_path(source.location)} is empty: there is nothing to pack.")
+    for note in source.notes:
+        job.note(note)
+    job.handle.cache["context"] = Context(source, pipeline, job.previous if isinstance(job.previous, Pack) else None)
+
+
+def survey_of(inputs: Inputs) -> Array:
+    """A ledger of the inputs as they are now. Until their files are looked at, stamp and fingerprint hold the facts."""
+    survey = np.ones(len(inputs.keys), LEDGER)
+    survey["key"] = hash_texts(inputs.keys)
+    survey["stamp"] = survey["fingerprint"] = (
+        survey["key"] * np.uint64(0x9E3779B97F4A7C15) + inputs.facts
+    ) | np.uint64(1)
+    return survey
+
+
+def source_name(job: Job) -> str:
+    """Relative to the output, so that the pack holds no absolute path and the two can move together."""
+    location = job.source.location
+    return os.path.relpath(os.path.realpath(location), job.output.parent) if os.path.isabs(location) else location
+
+
+def rule_of(job: Job) -> dict[str, str]:
+    """A fingerprint of each thing that all rows depend on, named as a rebuild gives its reason."""
+    recipe, pipeline, source = job.recipe, job.pipeline, job.source
+    batches = pipeline.batch_transform and (
+        recipe.batch_size,
+        sorted({d.partition(":")[0] for d in recipe.devices or ()}),
+    )
+    rule: dict[str, Any] = {
+        "the version of h5press": h5press.__version__,
+        "the source's code, column types or decoders": (source.settings(), source.factory),
+        "the transform's code, or a module or library that it uses": [step.target for step in pipeline.user_steps],
+        "`transform_args`": [step.args for step in pipeline.user_steps],
+        "`batch_size` or `devices`": batches,
+        "the tokenizer": pipeline.tokenizer and pipeline.tokenizer.model.to_str(),
+        "`dtypes`": sorted(pipeline.dtypes.items()),
+        "a file in `depends_on`": list(map(hash_dependency, recipe.depends_on or ())),
+        **{f"`{name}`": getattr(recipe, name) for name in _ROW_OPTIONS},
+    }
+    return {name: fingerprint(value)[:16] for name, value in rule.items() if value is not None}
+
+
+def user_attrs_of(job: Job) -> Any:
+    return job.source.user_attrs if job.recipe.user_attrs is None else job.recipe.user_attrs
+
+
+def wrapping_of(job: Job) -> str:
+    """A fingerprint of what the file holds besides its rows."""
+    source: Source = job.source
+    options = [getattr(job.recipe, name) for name in _LAYOUT_OPTIONS]
+    return fingerprint([options, dumps(user_attrs_of(job)), dumps(source.info), source.classes, source.attrs])[:16]

@@ -1,0 +1,101 @@
+"""Local worker processes: how they start, and how they end with their parent."""
+
+import fcntl
+import multiprocessing
+import os
+import secrets
+import signal
+import stat
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from h5press.sources.seeding import seed_everything
+
+
+def can_fork() -> bool:
+    torch = sys.modules.get("torch")
+    return sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+
+
+class _RecordingContext:
+    """A multiprocessing context that remembers its processes, which the executor offers no way to kill."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self.processes: list[Any] = []
+
+    def Process(self, *args: Any, **options: Any) -> Any:
+        self.processes.append(self._context.Process(*args, **options))
+        return self.processes[-1]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+
+class ProcessPool(ProcessPoolExecutor):
+    """Forked, or started through loky, which does not run the user's `__main__` again."""
+
+    def __init__(self, count: int, fork: bool, threads_each: int = 1) -> None:
+        if fork:
+            context: Any = multiprocessing.get_context("fork")
+        else:
+            from loky.backend import get_context
+
+            context = get_context("loky")
+        self._recorder = _RecordingContext(context)
+        super().__init__(count, self._recorder, _start_worker, (os.getpid(), fork, threads_each))  # type: ignore[arg-type]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about threads; ours are idle, as DataLoader's are
+            for _ in range(count):
+                self.submit(_warm_up)
+
+    def kill(self) -> None:
+        for process in self._recorder.processes:
+            with suppress(ProcessLookupError):
+                if process.pid is not None and process.exitcode is None:
+                    os.kill(process.pid, signal.SIGKILL)
+        self.shutdown(cancel_futures=True)
+
+
+def _warm_up() -> None:
+    import h5press.packing.evaluate  # noqa: F401
+
+
+def _start_worker(parent: int, forked: bool, threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C does
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
+    if forked:
+        _reopen_files()
+    seed_everything(secrets.randbits(64))
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+        os.environ[name] = str(threads)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)  # a forked child would wait forever for its parent's threads
+    from threadpoolctl import threadpool_limits
+
+    threadpool_limits(threads, "blas")
+
+
+def exit_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.1)
+    os._exit(1)
+
+
+def _reopen_files() -> None:
+    """Forked processes share the position in each open file, so a dataset that seeks and reads would mix up rows."""
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(OSError):
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            if descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode) and flags & os.O_ACCMODE != os.O_WRONLY:
+                own = os.open(f"/proc/self/fd/{descriptor}", flags & (os.O_ACCMODE | os.O_APPEND))
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor, os.get_inheritable(descriptor))
+                os.close(own)

@@ -1,0 +1,57 @@
+"""Tells observers how far the running stage is."""
+
+import sys
+import time
+from typing import Any, Protocol
+
+
+class Observer(Protocol):
+    def update(self, stage: str, done: int, total: int | None, unit: str, seconds: float) -> None: ...
+
+    def close(self) -> None:
+        """The stage has ended, well or badly."""
+
+
+class Progress:
+    def __init__(self, observers: list[Observer]) -> None:
+        self.observers = observers
+
+    def start(self, stage: str, total: int | None, unit: str) -> None:
+        self.close()
+        self._stage, self._total, self._unit, self._done, self._began = stage, total, unit, 0, time.monotonic()
+        self.advance(0)
+
+    def advance(self, amount: int) -> None:
+        self._done += amount
+        for observer in self.observers:
+            observer.update(self._stage, self._done, self._total, self._unit, time.monotonic() - self._began)
+
+    def close(self) -> None:
+        for observer in self.observers:
+            observer.close()
+
+
+class Bars:
+    """A tqdm bar for each stage that takes a while."""
+
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def update(self, stage: str, done: int, total: int | None, unit: str, seconds: float) -> None:
+        if self._bar is None and seconds > 0.5:
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(desc=stage, total=total, initial=done, unit=unit, unit_scale=True)
+        if self._bar is not None:
+            self._bar.update(done - self._bar.n)
+
+    def close(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar is not None:
+            bar.close()
+
+
+def bars(verbose: bool | int | None) -> list[Observer]:
+    """By default, only on a terminal or in a notebook."""
+    watched = (sys.stderr is not None and sys.stderr.isatty()) or "ipykernel" in sys.modules
+    return [Bars()] if (watched if verbose is None else verbose) else []

@@ -1,0 +1,281 @@
+"""The options of a pack. YAML keys, command-line flags and the Prefect form all come from this one model."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
+
+from h5press.errors import RecipeError
+
+_MOST_RECIPE_BYTES = 4 << 20
+_SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|credentials?|auth|api_?key|access_key)($|[_-])", re.I)
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+PathText = Annotated[str, BeforeValidator(_as_text)]
+Lower = BeforeValidator(_lower)
+Listed = BeforeValidator(_as_list)
+CellKind = Annotated[Literal["image", "mask", "audio", "npy", "class", "text"], Lower]
+
+
+def _option(description: str, default: Any = None, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+def _hide_defaults(schema: dict[str, Any]) -> None:
+    """The Prefect form sends back every default that it is shown, and those would override the recipe file."""
+    for position, field in enumerate(schema["properties"].values()):
+        default = field.pop("default", None)
+        field["position"] = position
+        if default not in (None, False):
+            field["description"] += f" Default: {default}."
+
+
+class Recipe(BaseModel):
+    """What to pack, where to, and how."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, json_schema_extra=_hide_defaults)
+
+    file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
+    source: PathText | None = _option("A folder, a data file, a glob of tables, `file.py:name` or `module:name`.")
+    arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
+    output: PathText | None = _option("The HDF5 file to write.")
+
+    select: Annotated[list[str] | None, Listed] = _option("Pack only these columns of a table, array file or pack.")
+    columns: dict[str, CellKind] | None = _option(
+        "What a table's cells mean, as column: image, mask, audio, npy, class or text."
+    )
+    root: PathText | None = _option("The folder where a table's paths start, if not the table's own.")
+    key: str | None = _option("The table column that identifies a row, for `diff`, `seed` and `split`.")
+    header: bool | None = _option("Whether a CSV file has a line of column names, where that cannot be told.")
+    classes: list[str] | PathText | None = _option("Fixes the class numbers: a list, a text file or another pack.")
+
+    size: PositiveInt | None = _option("Resize each image's shorter side to this, and crop the centre.")
+    mode: Literal["RGB", "RGBA", "L", "native"] = _option("Image channels: RGB, RGBA, L (gray) or native.", "RGB")
+    depth: Literal[8, 16] | None = _option("Scale images to 8 or 16 bits. Needed where some have more than 8.")
+    decode: bool = _option("Store decoded images and audio instead of the files' own bytes.", False)
+    sample_rate: PositiveInt | None = _option("Resample audio to this rate.")
+    mono: bool = _option("Mix audio down to one channel.", False)
+
+    transform: str | None = _option("A function or class, as `file.py:name` or `module:name`, applied to each row.")
+    batch_transform: str | None = _option("Like `transform`, but it takes and returns columns.")
+    transform_args: dict[str, Any] | None = _option("Keyword arguments for the transforms.")
+    batch_size: PositiveInt = _option("Rows in each call of `batch_transform`.", 32)
+    devices: Annotated[list[str] | None, Listed] = _option("Run `batch_transform` in one process for each of these.")
+    tokenizer: PathText | None = _option("A Hugging Face tokenizer's name or file. Turns text into `tokens`.")
+    text_column: str | None = _option("The column to tokenize, if it is not `text` or the only text column.")
+    end_token: str | None = _option("A token to add at the end of each text.")
+    split: dict[str, Annotated[float, Field(gt=0, le=1)]] | None = _option(
+        "Shares of the rows to assign to splits, as name: share. The rest is `train`."
+    )
+    split_by: str | None = _option("Rows with the same value in this column get the same split.")
+    seed: NonNegativeInt | None = _option("Seeds each row's random numbers from this and the row's key.")
+    max_errors: Annotated[float, Field(ge=0)] = _option("Bad rows to skip: a count, or a share below 1.", 0)
+
+    compression: Annotated[Literal["zstd", "lz4", "gzip"] | None, Lower] = _option("zstd, lz4 or gzip.")
+    dtypes: dict[str, str] | None = _option("Store these columns in another dtype, as column: dtype.")
+    skip_scan: bool = _option("The first rows fix all shapes and dtypes, so rows are written only once.", False)
+    layout: Annotated[Literal["ragged", "padded"], Lower] = _option("`padded` is torchwrench's layout.", "ragged")
+    shape_suffix: str = _option("Padded layout: the suffix of the columns that hold shapes.", "__shape", min_length=1)
+    encoding: str = _option("The encoding of CSV and text sources, and of text in the padded layout.", "utf-8")
+    store_str_as_vlen: bool = _option("Padded layout: store text as variable-length strings.", False)
+    file_kwds: dict[str, Any] | None = _option("Arguments for `h5py.File`.")
+    col_kwds: dict[str, Any] | None = _option("Arguments for h5py's `create_dataset`, for all columns or by name.")
+    user_attrs: Any = _option("Anything to keep with the data.")
+
+    exists: Annotated[Literal["update", "overwrite", "skip", "error"], Lower] = _option(
+        "If the output exists: update (a pack of the same source only), overwrite, skip or error.", "update"
+    )
+    resume: bool = _option("Carry on from an interrupted run, although the source has no fingerprints.", False)
+    dry_run: bool = _option("Say what would be done, and why, and write nothing.", False)
+    depends_on: Annotated[list[PathText] | None, Listed] = _option("Files or folders that the transforms read.")
+    keep: NonNegativeInt = _option("Earlier versions to keep after an update.", 2)
+    max_shrink: float = _option("Stop an update that would lose more than this share of the rows.", 0.2, ge=0, le=1)
+
+    num_workers: NonNegativeInt | Literal["auto"] = _option("Worker processes; 0 for none.", "auto")
+    cluster: str | None = _option("A Dask scheduler's address, or `local`.")
+    schedule: str | None = _option("For `serve`: a cron line, or an interval such as `30m`, `6h` or `1d`.")
+    verify_schedule: str | None = _option("For `serve`: when to verify the published file, written like `schedule`.")
+    timezone: str = _option("The time zone of the schedules.", "UTC")
+    notify: str | None = _option("A Prefect notification block for failures, as `slack-webhook/name`.")
+    expect_commit: str | None = _option("Fail unless the recipe's checkout is at this git commit.", min_length=7)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_names(cls, given: Any) -> Any:
+        if not isinstance(given, Mapping):
+            return given
+        known = {}
+        for name, value in given.items():
+            option = str(name).strip().lower().replace("-", "_")
+            if option not in cls.model_fields:
+                raise RecipeError(f"unknown option {name!r}.{suggest(option, list(cls.model_fields))}")
+            if value is not None or cls.model_fields[option].default is None:
+                known[option] = value
+        return known
+
+    @field_validator("mode", mode="before")
+    @classmethod
+    def _spell_mode(cls, mode: Any) -> Any:
+        return {"rgb": "RGB", "rgba": "RGBA", "l": "L", "gray": "L", "grey": "L"}.get(str(mode).lower(), _lower(mode))
+
+    @field_validator("depth", mode="before")
+    @classmethod
+    def _read_depth(cls, depth: Any) -> Any:
+        return int(depth) if isinstance(depth, str) else depth
+
+    @field_validator("max_errors", "max_shrink", mode="before")
+    @classmethod
+    def _read_percent(cls, share: Any) -> Any:
+        if isinstance(share, str) and share.strip().endswith("%"):
+            return min(float(share.strip()[:-1]) / 100, 1 - 1e-12)  # 1 would mean one row
+        return share
+
+    @field_validator("split")
+    @classmethod
+    def _check_shares(cls, split: dict[str, float] | None) -> dict[str, float] | None:
+        if split and sum(split.values()) > 1 + 1e-9:
+            raise ValueError("the shares add up to more than 1")
+        return split
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "".encode(encoding)
+        except LookupError as error:
+            raise ValueError(str(error)) from None
+        return encoding
+
+    @field_serializer("transform_args", "user_attrs", when_used="json")
+    def _hide_secrets(self, value: Any) -> Any:
+        """Prefect stores a run's parameters as JSON, and shows them to everyone who can see the run."""
+        if not isinstance(value, Mapping):
+            return value
+        return {k: "********" if _SECRET_NAME.search(str(k)) else self._hide_secrets(v) for k, v in value.items()}
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any], where: str = "") -> "Recipe":
+        """Like `Recipe(**options)`, with a short message for each mistake."""
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            mistakes: dict[Any, str] = {}
+            for found in error.errors():
+                message = found["msg"].removeprefix("Value error, ")
+                name = found["loc"][0] if found["loc"] else None
+                mistakes.setdefault(name, f"{name}: {message}, not {found['input']!r:.80}." if name else message)
+            raise RecipeError(f"{where}{' '.join(mistakes.values())}") from None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as opposed to left at their defaults."""
+        return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
+
+    def resolved(self) -> "Recipe":
+        """Reads `file`, and makes every path absolute. With a file, all of them start at its folder."""
+        options, folder, where = self.given(), Path.cwd(), ""
+        if self.file is not None:
+            path = Path(self.file).expanduser().absolute()
+            folder, where = path.parent, f"{self.file}: "
+            options = {**Recipe.of(_read_yaml(path), where).given(), **options, "file": str(path)}
+        recipe = Recipe.of(anchor_paths(options, folder), where)
+        if recipe.output is None:
+            raise RecipeError(f"{where}there is no output. Name the file to write, as in `output: train.h5`.")
+        return recipe
+
+
+def suggest(name: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(name, known, 1, 0.5)
+    return f" Did you mean {close[0]!r}?" if close else f" Known: {', '.join(known[:60])}."
+
+
+def is_code(text: str) -> bool:
+    """Whether `text` reads as `file.py:name` or `module:name`."""
+    return bool(re.fullmatch(r"(?s:.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*", text)) and not os.path.exists(text)
+
+
+def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    def anchor(path: str) -> str:
+        is_module = is_code(path) and not path.rpartition(":")[0].endswith(".py")
+        return path if is_module else os.path.abspath(folder / os.path.expanduser(path))
+
+    anchored = dict(options)
+    for name in ("source", "output", "root", "classes", "transform", "batch_transform"):
+        if isinstance(anchored.get(name), str):
+            anchored[name] = anchor(anchored[name])
+    if anchored.get("tokenizer") and os.path.exists(anchor(anchored["tokenizer"])):
+        anchored["tokenizer"] = anchor(anchored["tokenizer"])
+    if anchored.get("arrays"):
+        anchored["arrays"] = {name: anchor(path) for name, path in anchored["arrays"].items()}
+    if anchored.get("depends_on"):
+        anchored["depends_on"] = list(map(anchor, anchored["depends_on"]))
+    return anchored
+
+
+class _RecipeLoader(yaml.SafeLoader):
+    """Keeps `no`, `007` and `12:30` as typed (they are class names as often as not), and refuses repeated keys."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [str(key.value) for key, _ in node.value]
+        if len(set(names)) < len(names):
+            raise yaml.YAMLError(f"{next(name for name in names if names.count(name) > 1)!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if self.check_event(yaml.AliasEvent):  # type: ignore[no-untyped-call]
+            raise yaml.YAMLError("a value starts with *, which YAML takes for an alias: put it in quotes")
+        return super().compose_node(parent, index)
+
+
+_RecipeLoader.yaml_implicit_resolvers = {}
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"0|-?[1-9][0-9]*",
+    "float": r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)",
+}.items():
+    _RecipeLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+
+
+def parse_yaml(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _RecipeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        cause = " ".join(re.sub(r'in "<\w+ string>",', "at", str(error)).split())
+        raise RecipeError(f"{where} is not valid YAML: {cause}") from None
+
+
+def _read_yaml(path: Path) -> Mapping[str, Any]:
+    if path.stat().st_size > _MOST_RECIPE_BYTES:
+        raise RecipeError(f"{path} is too large for a recipe: the limit is {_MOST_RECIPE_BYTES >> 20} MiB.")
+    options = parse_yaml(path.read_bytes(), str(path))
+    if not isinstance(options, dict):
+        raise RecipeError(f"{path} is not a recipe. It needs lines such as `source: photos` and `output: train.h5`.")
+    return options

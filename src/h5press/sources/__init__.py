@@ -1,0 +1,1 @@
+"""Things to pack, as ordered rows: Python objects, folders, tables, arrays, volumes and other packs."""

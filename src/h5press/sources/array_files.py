@@ -1,0 +1,219 @@
+"""Arrays on disk, opened lazily: `.npy`, `.npz`, TIFF stacks, folders of slices and HDF5 datasets."""
+
+import copy
+import math
+import os
+import shutil
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+from xml.etree import ElementTree
+
+import numpy as np
+
+from h5press.errors import DataError, H5pressError
+from h5press.sources.base import shown_path
+from h5press.sources.media import read_file
+from h5press.storage.files import Array
+from h5press.storage.locate import natural_key
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except H5pressError:
+        raise
+    except (ValueError, EOFError, IndexError, RuntimeError, struct.error, zlib.error, zipfile.BadZipFile) as error:
+        raise DataError(f"{shown_path(path)} cannot be read: {error}") from None
+
+
+class DiskArray:
+    """Takes an index of integers and then one slice, which is all that packing needs."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.attrs: dict[str, Any] = {}
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Array:
+        raise NotImplementedError
+
+
+class RawArray(DiskArray):
+    """Bytes at an offset. It is mapped anew for each read, so the pages read do not add up in this process."""
+
+    def __init__(self, path: str, offset: int, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> None:
+        super().__init__(shape, np.dtype(dtype))
+        self._path, self._offset, self._order, self._field = path, offset, order, None
+        self._stored = shape, self.dtype
+        if offset + math.prod(shape) * self.dtype.itemsize > os.path.getsize(path):
+            raise DataError(f"{shown_path(path)} is truncated.")
+
+    def __getitem__(self, index: Any) -> Array:
+        shape, dtype = self._stored
+        array = (
+            np.memmap(self._path, dtype, "r", self._offset, shape, self._order)
+            if all(shape)
+            else np.empty(shape, dtype)
+        )
+        return np.asarray((array[self._field] if self._field else array)[index])
+
+    def fields(self) -> dict[str, "RawArray"]:
+        """A record array's fields, as arrays of their own."""
+
+        fields = {name: copy.copy(self) for name in self.dtype.names or ()}
+        for name, field in fields.items():
+            field._field, field.dtype, field.shape = name, self.dtype[name].base, self.shape + self.dtype[name].shape
+        return fields
+
+
+def open_npy(path: str, offset: int = 0) -> RawArray:
+    with _reading(path), open(path, "rb") as file:
+        file.seek(offset)
+        old = np.lib.format.read_magic(file) == (1, 0)
+        shape, fortran, dtype = (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+            file
+        )
+        if dtype.hasobject:
+            raise DataError(f"{shown_path(path)} holds pickled objects, which could run code. Load it in Python.")
+        return RawArray(path, file.tell(), shape, dtype, "F" if fortran else "C")
+
+
+def open_npz(path: str, scratch: Path) -> dict[str, RawArray]:
+    """A compressed member cannot be read by row, so it is unpacked into `scratch` first."""
+    arrays = {}
+    with _reading(path), zipfile.ZipFile(path) as archive, open(path, "rb") as file:
+        for number, member in enumerate(archive.infolist()):
+            name = member.filename.removesuffix(".npy")
+            if member.compress_type == zipfile.ZIP_STORED:
+                file.seek(member.header_offset + 26)
+                arrays[name] = open_npy(path, member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))))
+                continue
+            unpacked = scratch / f"{zlib.crc32(os.fsencode(path))}-{number}.npy"
+            with archive.open(member) as packed, unpacked.open("wb") as target:
+                shutil.copyfileobj(packed, target, 1 << 20)
+            arrays[name] = open_npy(str(unpacked))
+    return arrays
+
+
+class _Planes(DiskArray):
+    """An array whose last axes are images that are read one at a time."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], plane_ndim: int) -> None:
+        super().__init__(shape, dtype)
+        self._leading = shape[: len(shape) - plane_ndim]
+
+    def _read(self, numbers: list[int]) -> Array:
+        raise NotImplementedError
+
+    def __getitem__(self, index: Any) -> Array:
+        index = index if isinstance(index, tuple) else (index,)
+        count = len(self._leading)
+        numbers = np.arange(math.prod(self._leading)).reshape(self._leading)[(*index[:count], ...)]
+        shape = (*numbers.shape, *self.shape[count:])
+        block = self._read(numbers.reshape(-1).tolist()).reshape(shape) if numbers.size else np.empty(shape, self.dtype)
+        return block[index[count:]]
+
+
+class _TiffStack(_Planes):
+    def __init__(self, path: str, series: Any) -> None:
+        super().__init__(series.shape, series.dtype, len(series.keyframe.shape))
+        self._path = path
+
+    def _read(self, numbers: list[int]) -> Array:
+        import tifffile
+
+        with _reading(self._path):
+            return np.asarray(tifffile.imread(self._path, key=numbers, series=0, maxworkers=1))
+
+
+def open_tiff(path: str) -> DiskArray:
+    import tifffile
+
+    with _reading(path), tifffile.TiffFile(path) as tiff:
+        if len({series.shape for series in tiff.series}) > 1 or (len(tiff.series) > 1 and tiff.series[0].ndim > 2):
+            shapes = ", ".join(str(series.shape) for series in tiff.series[:5])
+            raise DataError(f"{shown_path(path)} is not one stack: it holds images of shapes {shapes}.")
+        series = tiff.series[0]
+        array: DiskArray
+        if len(tiff.series) > 1:  # slices that were appended one by one
+            array = _TiffPages(path, (len(tiff.series), *series.shape), series.dtype, 2)
+        elif series.dataoffset is not None:
+            array = RawArray(path, series.dataoffset, series.shape, series.dtype.newbyteorder(tiff.byteorder), "C")
+        else:
+            array = _TiffStack(path, series)
+        array.attrs = {**_tiff_spacing(tiff), **({"axes": series.axes} if len(tiff.series) == 1 else {})}
+    return array
+
+
+class _TiffPages(_Planes):
+    def __init__(self, path: str, shape: tuple[int, ...], dtype: np.dtype[Any], plane_ndim: int) -> None:
+        super().__init__(shape, dtype, plane_ndim)
+        self._path = path
+
+    def _read(self, numbers: list[int]) -> Array:
+        import tifffile
+
+        with _reading(self._path), tifffile.TiffFile(self._path) as tiff:
+            return np.stack([tiff.pages[number].asarray() for number in numbers])
+
+
+def _tiff_spacing(tiff: Any) -> dict[str, Any]:
+    """Voxel size as (z, y, x), from OME or ImageJ metadata."""
+    if tiff.ome_metadata:
+        pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
+        found = {} if pixels is None else pixels.attrib
+        if "PhysicalSizeX" in found:
+            spacing = [float(found.get(f"PhysicalSize{axis}", 1)) for axis in "ZYX"]
+            return {"spacing": spacing, "spacing_unit": found.get("PhysicalSizeXUnit", "µm")}
+    imagej, resolution = tiff.imagej_metadata or {}, tiff.pages.first.resolution
+    if all(resolution) and ("spacing" in imagej or "unit" in imagej):
+        spacing = [float(imagej.get("spacing", 1)), 1 / resolution[1], 1 / resolution[0]]
+        return {"spacing": spacing, "spacing_unit": str(imagej.get("unit", ""))}
+    return {}
+
+
+class SliceFolder(_Planes):
+    """One image for each plane, in natural order: `z2` comes before `z10`."""
+
+    def __init__(self, folder: str, names: list[str]) -> None:
+        if not names:
+            raise DataError(f"{shown_path(folder)} holds no image slices.")
+        self._paths = [os.path.join(folder, name) for name in sorted(names, key=natural_key)]
+        first = self._read_slice(self._paths[0])
+        super().__init__((len(names), *first.shape), first.dtype, first.ndim)
+        if is_tiff(self._paths[0]):
+            self.attrs = {name: value for name, value in open_tiff(self._paths[0]).attrs.items() if name != "axes"}
+
+    @staticmethod
+    def _read_slice(path: str) -> Array:
+        from h5press.format.images import decode_image
+
+        if is_tiff(path):
+            return open_tiff(path)[:]
+        try:
+            pixels = decode_image(read_file(path), "mask")
+        except DataError as error:
+            raise DataError(f"{shown_path(path)}: {error}.") from None
+        return pixels if pixels.ndim == 2 else pixels.transpose(1, 2, 0)
+
+    def _read(self, numbers: list[int]) -> Array:
+        planes = [self._read_slice(self._paths[number]) for number in numbers]
+        for number, plane in zip(numbers, planes):
+            if (plane.shape, plane.dtype.name) != (self.shape[1:], self.dtype.name):
+                raise DataError(
+                    f"{shown_path(self._paths[number])} is {plane.dtype} {plane.shape}, "
+                    f"but the first slice is {self.dtype} {self.shape[1:]}."
+                )
+        return np.stack(planes)
+
+
+def is_tiff(path: str) -> bool:
+    return path.lower().endswith((".tif", ".tiff", ".btf"))

@@ -1,0 +1,129 @@
+"""The protocol of a source."""
+
+import enum
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from h5press.format.cells import Cells, Profile
+from h5press.format.structure import Structure
+from h5press.storage.files import Array
+
+PIECE_BYTES = 16 << 20
+
+
+class _Skip(enum.Enum):
+    SKIP = "SKIP"
+
+    def __repr__(self) -> str:
+        return "h5press.SKIP"
+
+
+SKIP = _Skip.SKIP
+"""Returned by a transform to drop a row."""
+
+
+def hash_texts(texts: Sequence[str]) -> Array:
+    return np.array([xxh3_64_intdigest(text.encode("utf-8", "surrogatepass")) for text in texts], np.uint64)
+
+
+class Inputs(NamedTuple):
+    """A stable, unique key for each input, and a hash of all that its rows depend on, other than its files."""
+
+    keys: list[str]
+    facts: Array
+
+
+class Span(NamedTuple):
+    """Rows `start:stop` of the columns in `profiles`, described without reading their values."""
+
+    start: int
+    stop: int
+    profiles: dict[str, Profile]
+
+
+class Volume(NamedTuple):
+    """An array that is stored as it is. `depth` planes along `axis` make a span, and a layer of chunks."""
+
+    shape: tuple[int, ...]
+    axis: int
+    depth: int
+
+
+class Source:
+    """Ordered inputs, each of which gives a row. It is made once, then pickled for the workers.
+
+    Only `item` and `length`, or `stream`, are required. The other methods let a pack be faster or incremental.
+    """
+
+    kind = "python"
+    has_files = False
+    length: int | None = None
+    origin: tuple[str, str, int] | None = None
+    """For a source that a recipe names as code: what builds it again."""
+    factory: Any = None
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.info: Any = None
+        self.user_attrs: Any = None
+        self.classes: dict[str, list[str]] = {}
+        self.notes: list[str] = []
+        self.volumes: dict[str, Volume] = {}
+        self.attrs: dict[str, dict[str, Any]] = {}
+
+    def item(self, index: int) -> Any:
+        raise NotImplementedError
+
+    def stream(self) -> Iterator[Any]:
+        """The items of a source that has no length."""
+        raise NotImplementedError
+
+    def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
+        return transform(self.item(index))
+
+    def locate(self, index: int) -> str:
+        """Where a user finds this input."""
+        return f"row {index}"
+
+    def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
+        """Several rows at once, as a list or an array for each column. None to have them read one by one."""
+        return None
+
+    def spans(self) -> tuple[Structure, list[Span]] | None:
+        """All rows, if their shapes are known in advance. `cells` then reads them, and nothing is spooled."""
+        return None
+
+    def cells(self, name: str, start: int, stop: int) -> Cells:
+        raise NotImplementedError
+
+    def inputs(self) -> Inputs | None:
+        """None if there is no telling whether an input has changed."""
+        return None
+
+    def files(self, index: int) -> Sequence[str]:
+        """The files that an input is made from."""
+        return ()
+
+    def settings(self) -> Any:
+        """What all rows depend on, beyond the recipe: code, library versions, inferred types."""
+        return None
+
+
+def shown_path(path: str) -> str:
+    """Shorter, where the path is below the working directory."""
+    relative = os.path.relpath(path)
+    return path if relative.startswith("..") else relative
+
+
+def cut_by_size(sizes: Array, limit: int = PIECE_BYTES) -> list[tuple[int, int]]:
+    """Ranges of consecutive entries whose sizes add up to about `limit`."""
+    ends = np.cumsum(sizes, dtype=np.int64)
+    edges = [0]
+    while edges[-1] < len(ends):
+        before = ends[edges[-1] - 1] if edges[-1] else 0
+        edges.append(max(edges[-1] + 1, int(np.searchsorted(ends, before + limit, "right"))))
+    return list(zip(edges, edges[1:]))

@@ -1,0 +1,190 @@
+"""Live Python objects: datasets with indexing, iterables, and mappings of columns."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from h5press.errors import DataError, RecipeError
+from h5press.format.cells import Cells, Profile
+from h5press.format.encode import encode
+from h5press.format.structure import Structure
+from h5press.format.values import dumps, is_tensor
+from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts
+
+
+def qualified_name(value: Any) -> str:
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{getattr(named, '__module__', '')}.{named.__qualname__}".removeprefix("builtins.")
+
+
+class Indexed(Source):
+    """Anything with `len` and indexing. With `row_key(i)` and `row_fingerprint(i)`, it can be updated."""
+
+    def __init__(self, dataset: Any, location: str) -> None:
+        super().__init__(location)
+        self.dataset = dataset
+        self.length = len(dataset)
+
+    def item(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
+        """A list holds all its items at once, so none can overwrite another and they need no copies."""
+        if type(self.dataset) not in (list, tuple):
+            return None
+        items = self.dataset[start:stop]
+        try:
+            structure = Structure.of(items[0])
+            if not structure.is_flat or len(set(map(type, items))) > 1 or type(items[0]) not in (dict, tuple):
+                return None
+            if set(map(len, items)) != {len(structure.keys)}:
+                return None
+            keys = structure.keys if structure.kind == "dict" else range(len(structure.keys))
+            return structure, [list(map(itemgetter(key), items)) for key in keys]
+        except (KeyError, DataError):
+            return None  # reading row by row names the culprit
+
+    def inputs(self) -> Inputs | None:
+        if not hasattr(self.dataset, "row_fingerprint"):
+            return None
+        indices = range(len(self.dataset))
+        keys = list(map(str, map(getattr(self.dataset, "row_key", int), indices)))
+        if len(set(keys)) < len(keys):
+            raise DataError(f"{self.location}: row_key gives the same key for several rows. Keys must be unique.")
+        return Inputs(keys, hash_texts([dumps(self.dataset.row_fingerprint(index)).hex() for index in indices]))
+
+    def settings(self) -> Any:
+        """Its code and the functions that it holds. Its other state is what the row fingerprints are for."""
+        held = getattr(self.dataset, "__dict__", {})
+        return type(self.dataset), {name: value for name, value in held.items() if callable(value)}
+
+
+class Streamed(Source):
+    """Read once, by the process that runs the job."""
+
+    def __init__(self, items: Iterable[Any], location: str) -> None:
+        super().__init__(location)
+        self._items: Iterable[Any] | None = items
+
+    def stream(self) -> Iterator[Any]:
+        items, self._items = self._items, None
+        if items is None:
+            raise DataError(f"{self.location} can be read only once. Run the pack again with resume=True (--resume).")
+        return iter(items)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_items": None}
+
+
+def _is_array(value: Any) -> bool:
+    return is_tensor(value) or (isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape"))
+
+
+class Columns(Source):
+    """Columns of one length: lists, tensors, or arrays of any library that slices like NumPy."""
+
+    def __init__(self, structure: Structure, leaves: list[Any], location: str) -> None:
+        super().__init__(location)
+        self._structure = structure
+        self._leaves = dict(zip(structure.names, leaves))
+        lengths = {}
+        for name, leaf in self._leaves.items():
+            if isinstance(leaf, str | bytes) or not hasattr(leaf, "__len__") or getattr(leaf, "shape", None) == ():
+                raise DataError(f"{location}: column {name!r} is a single value, not one for each row. Leave it out.")
+            lengths[name] = len(leaf)
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{name!r} has {length:,}" for name, length in list(lengths.items())[:12])
+            raise DataError(f"{location}: the columns differ in length: {listed}. For whole volumes, use `arrays`.")
+        self.length = next(iter(lengths.values()), 0)
+
+    @classmethod
+    def of(cls, columns: Any, location: str) -> "Columns":
+        def outline(node: Any) -> Any:
+            return {key: outline(child) for key, child in node.items()} if isinstance(node, Mapping) else None
+
+        structure = Structure.of(outline(columns))
+        leaves = [leaf.to_numpy() if hasattr(leaf, "iloc") else leaf for leaf in structure.flatten(columns)]
+        return cls(structure, leaves, location)
+
+    @staticmethod
+    def _slice(leaf: Any, start: int, stop: int) -> Any:
+        if not _is_array(leaf) and not isinstance(leaf, list | tuple | range):
+            return None
+        part = leaf[start:stop]
+        return np.asanyarray(part) if _is_array(part) and not is_tensor(part) else part
+
+    def item(self, index: int) -> Any:
+        values = []
+        for leaf in self._leaves.values():
+            value = self._slice(leaf, index, index + 1)[0] if _is_array(leaf) else leaf[index]
+            # A transform may work in place, and must not change the caller's arrays.
+            values.append(value.clone() if is_tensor(value) else value.copy() if type(value) is np.ndarray else value)
+        return self._structure.build(values)
+
+    def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
+        parts = [self._slice(leaf, start, stop) for leaf in self._leaves.values()]
+        plain = all(part is not None and not isinstance(part[0], Mapping | tuple) for part in parts)
+        return (self._structure, parts) if plain else None
+
+    def spans(self) -> tuple[Structure, list[Span]] | None:
+        leaves, length = self._leaves, self.length or 0
+        if not all(_is_array(leaf) and (is_tensor(leaf) or leaf.dtype.kind in "biufcmM") for leaf in leaves.values()):
+            return None
+        if any(np.ma.isMaskedArray(leaf) for leaf in leaves.values()):
+            return None
+        types = {name: self.cells(name, 0, 0).type for name in leaves}
+        row_bytes = sum(math.prod(leaves[name].shape[1:]) * found.storage.itemsize for name, found in types.items())
+        edges = [*range(0, length, max(1, PIECE_BYTES // max(1, row_bytes))), length]
+        if lazy := [leaf for leaf in leaves.values() if hasattr(leaf, "__dask_graph__")]:
+            edges = [0, *np.unique(np.cumsum(lazy[0].chunks[0])).tolist()]  # so that each chunk is computed once
+        return self._structure, [
+            Span(a, b, {name: Profile.of(types[name], b - a, tuple(leaves[name].shape[1:])) for name in leaves})
+            for a, b in zip(edges, edges[1:])
+            if b > a
+        ]
+
+    def cells(self, name: str, start: int, stop: int) -> Cells:
+        return encode(self._slice(self._leaves[name], start, stop))
+
+
+def from_object(dataset: Any, location: str) -> Source:
+    data = sys.modules.get("torch.utils.data")
+    if hasattr(dataset, "as_source") and (own := dataset.as_source()) is not None:
+        return own  # type: ignore[no-any-return]
+    source: Source
+    if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+        source = Columns.of(dict(dataset.items()), location)
+    elif isinstance(dataset, Mapping) or _is_array(dataset):
+        source = Columns.of(dataset, location)
+    elif data and type(dataset) is data.TensorDataset:
+        source = Columns(Structure.of(dataset.tensors), list(dataset.tensors), location)
+    elif data and isinstance(dataset, data.IterableDataset):
+        source = Streamed(dataset, location)
+    elif hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"):
+        source = Indexed(dataset, location)
+    elif isinstance(dataset, Iterable) and not isinstance(dataset, set | frozenset):
+        source = Streamed(dataset, location)
+    else:
+        raise RecipeError(
+            f"{location} is a {type(dataset).__name__}, which has no ordered rows. "
+            "Pack something with len and indexing, an iterable, or a mapping of columns."
+        )
+    info = getattr(dataset, "info", None)
+    source.info = None if callable(info) else _storable(info)
+    return source
+
+
+def _storable(info: Any) -> Any:
+    """A dataset's `info` is a courtesy, so what cannot be stored is kept as text and does not stop the pack."""
+    try:
+        dumps(info)
+    except DataError:
+        if dataclasses.is_dataclass(info):
+            info = {field.name: getattr(info, field.name) for field in dataclasses.fields(info)}
+        return {str(key): _storable(value) for key, value in info.items()} if isinstance(info, Mapping) else str(info)
+    return info

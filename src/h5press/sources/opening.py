@@ -1,0 +1,141 @@
+"""Picks the source for a path, and refuses options that it would ignore."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from h5press.errors import RecipeError
+from h5press.format import images
+from h5press.format.foreign import ForeignTable, UnevenError
+from h5press.format.opening import open_table
+from h5press.format.structure import Structure
+from h5press.recipe import Recipe, suggest
+from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
+from h5press.sources.base import Source, shown_path
+from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
+from h5press.sources.objects import Columns
+from h5press.sources.packs import StoredRows
+from h5press.sources.table_files import table_format
+from h5press.sources.tables import TableSource
+from h5press.sources.volumes import Volumes
+from h5press.storage.files import FileRef
+from h5press.storage.lazy_array import LazyArray
+from h5press.storage.locate import dataset_keys, expand_glob, natural_key, split_path
+
+
+def open_path(recipe: Recipe, scratch: Path) -> Source:
+    if recipe.arrays:
+        arrays = {name: _open_volume(path, scratch) for name, path in recipe.arrays.items()}
+        return Volumes(arrays, next(iter(recipe.arrays.values())))
+    path = recipe.source
+    if path is None:
+        raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
+    if os.path.isdir(path):
+        return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
+    if not os.path.exists(path) and (matches := expand_glob(path)):
+        root = os.path.commonpath([os.path.dirname(match) for match in matches])
+        return _open_files(path, root, [os.path.relpath(match, root) for match in matches], recipe, scratch)
+    try:
+        file, key = split_path(path)
+    except FileNotFoundError:
+        raise RecipeError(f"The source {shown_path(path)} does not exist.") from None
+    name = os.path.basename(file)
+    if suffix_of(name) in (".npy", ".npz"):
+        return _open_numpy(file, recipe, scratch)
+    if is_tiff(name):
+        return Volumes({"raw": open_tiff(file)}, file)
+    if h5py.is_hdf5(file):
+        return _open_hdf5(FileRef.to(file), key, recipe)
+    if table_format(name) or holds_media([name]) or suffix_of(name) == ".txt":
+        return _open_files(file, os.path.dirname(file), [name], recipe, scratch)
+    raise RecipeError(
+        f"{shown_path(file)} is not a kind of file that h5press packs: CSV, TSV, JSON Lines (.jsonl), Parquet, .txt, "
+        ".npy, .npz, TIFF or HDF5. For a Python file, name the dataset in it, as in data.py:dataset."
+    )
+
+
+def _open_files(location: str, root: str, paths: list[str], recipe: Recipe, scratch: Path) -> Source:
+    media = holds_media(paths)
+    tables = [] if media else sorted(filter(table_format, paths), key=natural_key)
+    if tables and len(tables) >= sum(suffix_of(path) == ".txt" for path in paths):
+        return TableSource(location, [os.path.join(root, path) for path in tables], recipe, scratch)
+    return Folder(root, paths, recipe, location)
+
+
+def _selected(arrays: dict[str, Any], recipe: Recipe, where: str) -> dict[str, Any]:
+    for name in recipe.select or ():
+        if name not in arrays:
+            raise RecipeError(f"{shown_path(where)} has no array {name!r}.{suggest(name, list(arrays))}")
+    return {name: arrays[name] for name in recipe.select or arrays}
+
+
+def _from_arrays(arrays: dict[str, Any], where: str) -> Source:
+    if len({array.shape[:1] for array in arrays.values()}) > 1 and all(len(a.shape) > 2 for a in arrays.values()):
+        return Volumes(arrays, where)
+    source = Columns(Structure.flat(list(arrays)), list(arrays.values()), where)
+    source.kind, source.attrs = "arrays", {name: dict(array.attrs) for name, array in arrays.items()}
+    return source
+
+
+def _open_numpy(path: str, recipe: Recipe, scratch: Path) -> Source:
+    if suffix_of(path) == ".npz":
+        arrays = open_npz(path, scratch)
+    else:
+        array = open_npy(path)
+        arrays = array.fields() or {Path(path).stem: array}
+    return _from_arrays(_selected(arrays, recipe, path), path)
+
+
+def _open_hdf5(file: FileRef, key: str | None, recipe: Recipe) -> Source:
+    try:
+        table = open_table(file, key, recipe.select)
+    except UnevenError:
+        names = dataset_keys(file, key or "/")
+        chosen = _selected(dict.fromkeys(names), recipe, file.path)
+        return _from_arrays({name: LazyArray(file, f"{key or ''}/{name}") for name in chosen}, file.path)
+    columns = _selected(table.schema.columns, recipe, file.path)
+    if isinstance(table, ForeignTable):
+        if "item_type" not in table.attrs and all(column.shape is not None for column in columns.values()):
+            return _from_arrays({name: table.arrays[name] for name in columns}, file.path)
+        return StoredRows(table, list(columns))
+    source = StoredRows(table, list(columns))
+    if table.manifest.get("volumes"):
+        return Volumes({name: LazyArray(file, column.path) for name, column in columns.items()}, file.path)
+    return source
+
+
+def _open_volume(path: str, scratch: Path) -> Any:
+    if os.path.isdir(path):
+        return SliceFolder(path, [name for name in list_files(path, None) if suffix_of(name) in images.SUFFIXES])
+    file, key = split_path(path)
+    if suffix_of(file) == ".npz":
+        arrays = open_npz(file, scratch)
+        if key not in arrays and (key or len(arrays) != 1):
+            raise RecipeError(f"{shown_path(file)} holds {', '.join(arrays)}. Name one, as in {Path(file).name}/NAME.")
+        return arrays[key or next(iter(arrays))]
+    return open_npy(file) if suffix_of(file) == ".npy" else open_tiff(file) if is_tiff(file) else LazyArray(file, key)
+
+
+def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
+    kinds = getattr(source, "kinds", set())
+    applies = {
+        "size mode depth": ("images", bool(kinds & {"image", "mask"})),
+        "sample_rate mono": ("audio", "audio" in kinds),
+        "decode": ("images and audio", bool(kinds & {"image", "mask", "audio"})),
+        "columns root key header": ("tables", source.kind == "table"),
+        "classes": ("folders by class, and a table's class columns", bool(source.classes) and source.kind != "hdf5"),
+        "select": ("tables, array files and packs", source.kind in ("table", "arrays", "hdf5") and not recipe.arrays),
+        "text_column end_token": ("`tokenizer`", bool(recipe.tokenizer)),
+        "split_by": ("`split`", bool(recipe.split)),
+        "source": ("a recipe without `arrays`", not recipe.arrays),
+    }
+    for names, (what, holds) in applies.items():
+        for name in names.split():
+            if not holds and getattr(recipe, name) != Recipe.model_fields[name].default:
+                is_media = what.startswith(("images", "audio"))
+                hint = " Say which columns name files, with `columns`." if source.kind == "table" and is_media else ""
+                raise RecipeError(
+                    f"`{name}` is for {what}, and would do nothing for {shown_path(source.location)}.{hint}"
+                )

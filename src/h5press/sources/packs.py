@@ -1,0 +1,67 @@
+"""The rows of an HDF5 file: a pack to recompress, subset or update, or someone else's table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from h5press.errors import FileError, RecipeError
+from h5press.format.cells import Cells
+from h5press.format.checksums import find_damage
+from h5press.format.decode import to_rows
+from h5press.format.structure import Structure
+from h5press.format.table import Pack, Rows, Table
+from h5press.recipe import suggest
+from h5press.sources.base import Source, Span, cut_by_size, shown_path
+from h5press.storage.files import Array
+
+
+def row_bytes(pack: Pack, names: Sequence[str]) -> Array:
+    sizes = np.zeros(pack.schema.length, np.int64)
+    for name in names:
+        sizes += pack.shapes(name).prod(axis=1) * pack.schema.columns[name].type.storage.itemsize + 1
+    return sizes
+
+
+class StoredRows(Source):
+    """Copies cells as they are stored, so encoded images stay encoded."""
+
+    kind = "hdf5"
+
+    def __init__(self, table: Table, names: Sequence[str] | None = None, rows: Array | None = None) -> None:
+        super().__init__(table.file.path)
+        if table.manifest and (damage := find_damage(table)):
+            raise FileError(f"{shown_path(self.location)} is damaged, so it is not copied: {damage[0]}")
+        for name in names or ():
+            if name not in table.schema.columns:
+                known = suggest(name, list(table.schema.columns))
+                raise RecipeError(f"{shown_path(self.location)} has no column {name!r}.{known}")
+        self._table, self._rows = table, rows
+        self._names = list(names or table.schema.columns)
+        whole_items = self._names == list(table.schema.columns)
+        self._structure = table.schema.structure if whole_items else Structure.flat(self._names)
+        self.length = table.schema.length if rows is None else len(rows)
+        self.info, self.user_attrs = table.value_record("info"), table.value_record("user_attrs")
+        self.classes = {name: classes for name, classes in table.classes.items() if name in self._names}
+
+    def _range(self, start: int, stop: int) -> Rows:
+        return range(start, stop) if self._rows is None else self._rows[start:stop]
+
+    def item(self, index: int) -> Any:
+        cells = self._table.read(self._names, self._range(index, index + 1))
+        return self._structure.build([to_rows(column)[0] for column in cells])
+
+    def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]]:
+        return self._structure, list(self._table.read(self._names, self._range(start, stop)))
+
+    def spans(self) -> tuple[Structure, list[Span]] | None:
+        table = self._table
+        if not isinstance(table, Pack) or self._rows is not None:
+            return None
+        return self._structure, [
+            Span(start, stop, {name: table.profile(name, range(start, stop)) for name in self._names})
+            for start, stop in cut_by_size(row_bytes(table, self._names))
+        ]
+
+    def cells(self, name: str, start: int, stop: int) -> Cells:
+        return self._table.read([name], range(start, stop))[0]

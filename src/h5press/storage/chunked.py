@@ -1,0 +1,163 @@
+"""Chunked datasets, read by byte offset: only the chunks touched, decoded outside the GIL."""
+
+import itertools
+import math
+import os
+import weakref
+from collections import OrderedDict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5press.errors import FileError
+from h5press.storage.codecs import DECODE_ERRORS, decode_chunk
+from h5press.storage.files import Array, OpenFile
+from h5press.storage.locate import Layout
+from h5press.storage.readers import Reader
+from h5press.storage.selection import Wanted
+from h5press.storage.threads import spread
+
+CACHE_BYTES = 128 << 20
+# Below this size, handing the GIL back and forth costs more than a second thread gains.
+_THREADED_CHUNK_BYTES = 12 << 10
+
+
+class ChunkCache:
+    """Decoded chunks of all datasets; the oldest go first. It has no lock, so a fork cannot inherit one held."""
+
+    def __init__(self) -> None:
+        self.chunks: OrderedDict[tuple[int, int], Any] = OrderedDict()
+        self.size = 0
+
+    def add(self, key: tuple[int, int], chunk: Any) -> None:
+        if self.chunks.setdefault(key, chunk) is chunk:
+            self.size += len(chunk) + 256
+        with suppress(KeyError):
+            while self.size > CACHE_BYTES:
+                freed = len(self.chunks.popitem(last=False)[1]) + 256
+                self.size -= freed
+
+
+cache = ChunkCache()
+_serial_numbers = itertools.count()
+
+
+class ChunkedReader(Reader):
+    def __init__(self, opened: OpenFile, dataset: h5py.Dataset, layout: Layout, chunks: tuple[int, ...]) -> None:
+        super().__init__(layout)
+        self._opened = weakref.proxy(opened)  # the open file owns this reader
+        self._descriptor = opened.descriptor
+        self._where = f"{opened.path}: {dataset.name!r}"
+        self._serial = next(_serial_numbers)
+        self._chunks = chunks
+        self._grid = tuple(-(-size // step) for size, step in zip(self.shape, chunks))
+        self._chunk_bytes = math.prod(chunks) * self.dtype.itemsize
+        self._threaded = bool(layout.filters) and self._chunk_bytes >= _THREADED_CHUNK_BYTES
+        self._whole_rows = chunks[1:] == self.shape[1:]
+        # h5py reads zeros where the file says that chunks are never filled.
+        never_filled = dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
+        self._fill = 0 if never_filled else dataset.fillvalue
+        self._places = self._list_chunks(dataset)
+
+    def _list_chunks(self, dataset: h5py.Dataset) -> Array:
+        """Offset, stored size and filter mask of each chunk. The size is 0 for one that was never written."""
+        places = np.zeros((math.prod(self._grid), 3), np.int64)
+        found: list[int] = []
+        dataset.id.chunk_iter(lambda c: found.extend((c.byte_offset, c.size, c.filter_mask, *c.chunk_offset)))
+        if not found:
+            return places
+        table = np.array(found, np.uint64).astype(np.int64).reshape(-1, 3 + len(self.shape))
+        offset, size, _, *corner = table[0].tolist()
+        if block := dataset.file.userblock_size:  # whether offsets count it depends on the HDF5 version
+            stored = dataset.id.read_direct_chunk(tuple(corner))[1]
+            table[:, 0] += 0 if os.pread(self._descriptor, size, offset) == stored else block
+        file_size = os.fstat(self._descriptor).st_size
+        if table.min() < 0 or table[:, :2].max() > file_size or table[:, :2].sum(axis=1).max() > file_size:
+            raise FileError(f"{self._where} has chunks outside the file, which is truncated or damaged.")
+        table = table[(table[:, 3:] < self.shape).all(axis=1)]
+        places[np.ravel_multi_index(tuple((table[:, 3:] // self._chunks).T), self._grid)] = table[:, :3]
+        return places
+
+    @property
+    def complete(self) -> bool:
+        return bool(self._places[:, 1].all())
+
+    def _chunk(self, number: int, keep: bool = True) -> Any:
+        key = (self._serial, number)
+        chunk = cache.chunks.get(key)
+        if chunk is None:
+            offset, size, skipped = self._places[number].tolist()
+            if not size:
+                return np.full(self._chunks, self._fill, self.dtype).tobytes()
+            stored = os.pread(self._descriptor, size, offset)
+            try:
+                chunk = decode_chunk(stored, self.layout.filters, skipped, self._chunk_bytes, self.dtype.itemsize)
+            except DECODE_ERRORS as error:
+                raise FileError(f"{self._where}: chunk {number} is damaged ({error}).") from error
+            if keep and self.layout.filters:
+                cache.add(key, chunk)
+        return chunk
+
+    def block(self, wanted: Sequence[Wanted]) -> Array:
+        result = np.empty([len(positions) for positions in wanted], self.dtype)
+        strides = [math.prod(self._grid[axis + 1 :]) for axis in range(len(wanted))]
+        overlaps = list(itertools.product(*map(_overlaps, wanted, self._chunks, strides)))
+        only_slices = all(isinstance(positions, range) for positions in wanted)
+        keep = result.nbytes < CACHE_BYTES // 4  # a large read would only push out what small ones use again
+
+        def copy(overlap: tuple[tuple[int, Any, slice], ...]) -> None:
+            numbers, inside, target = zip(*overlap)
+            chunk: Array = np.ndarray(self._chunks, self.dtype, self._chunk(sum(numbers), keep))
+            if only_slices:
+                result[target] = chunk[inside]
+                return
+            for axis, positions in enumerate(inside):
+                chunk = chunk[(slice(None),) * axis + (positions,)]
+            result[target] = chunk
+
+        spread(copy, overlaps, self._threaded)
+        return result
+
+    def take(self, rows: Array) -> Array:
+        if not self._whole_rows or not len(rows):
+            return super().take(rows)
+        return self.windows(rows * self.row_size, self.row_size).reshape(len(rows), *self.shape[1:])
+
+    def pieces(self, starts: Array, stops: Array) -> list[Any]:
+        if not self._whole_rows:
+            return super().pieces(starts, stops)
+        size = self._chunk_bytes
+        ranges = list(zip((starts * self.dtype.itemsize).tolist(), (stops * self.dtype.itemsize).tolist()))
+        numbers = list({n for start, stop in ranges if stop > start for n in range(start // size, -(-stop // size))})
+        chunks = dict(zip(numbers, map(memoryview, spread(self._chunk, numbers, self._threaded))))
+        pieces: list[Any] = []
+        for start, stop in ranges:
+            first, skipped = divmod(start, size)
+            if 0 < stop - start <= size - skipped:
+                pieces.append(chunks[first][skipped : skipped + stop - start])
+            else:
+                touched = range(first, -(-stop // size)) if stop > start else ()
+                pieces.append(b"".join([chunks[n][max(start - n * size, 0) : stop - n * size] for n in touched]))
+        return pieces
+
+
+def _overlaps(positions: Wanted, step: int, stride: int) -> list[tuple[int, Any, slice]]:
+    """For each chunk touched on one axis: its share of the chunk number, the positions in it, and where they go."""
+    found = []
+    done = 0
+    while done < len(positions):
+        first = int(positions[done])
+        origin = first // step * step
+        inside: Any
+        if isinstance(positions, range):
+            count = min(len(positions) - done, len(range(first, origin + step, positions.step)))
+            inside = slice(first - origin, positions[done + count - 1] - origin + 1, positions.step)
+        else:
+            count = int(np.searchsorted(positions, origin + step)) - done
+            inside = positions[done : done + count] - origin
+        found.append((first // step * stride, inside, slice(done, done + count)))
+        done += count
+    return found

@@ -1,0 +1,142 @@
+"""Contiguous datasets, read from a memory map. Callers always get their own copy."""
+
+import math
+import mmap
+import os
+import weakref
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from h5press.storage.files import Array, OpenFile, read_exactly
+from h5press.storage.locate import Layout
+from h5press.storage.readers import Reader
+from h5press.storage.threads import idle_cores, spread
+
+_THREADED_BYTES = 4 << 20
+_WARM_STREAK = 8
+
+
+class Prefetcher:
+    """On a cold cache, asks the disk for all of a batch's ranges at once instead of faulting them in one by one.
+
+    That costs a system call a range, so it is done only while spot checks find pages missing.
+    """
+
+    def __init__(self, opened: OpenFile) -> None:
+        self._opened = weakref.proxy(opened)
+        self._probe = [bytearray(1)]
+        self._warm_checks = 0
+        self._cold_batches = 0
+
+    def due(self) -> bool:
+        self._warm_checks += 1
+        return self._warm_checks <= _WARM_STREAK or self._warm_checks % _WARM_STREAK == 0
+
+    def prepare(self, starts: Array, stops: Array) -> None:
+        if not len(starts):
+            return
+        if not (self._is_cached(int(starts[0])) and self._is_cached(int(stops[-1]) - 1)):
+            self._cold_batches = _WARM_STREAK
+        if self._cold_batches:
+            self._cold_batches -= 1
+            self._warm_checks = 0
+            order = np.argsort(starts)
+            starts, stops = starts[order] // mmap.PAGESIZE * mmap.PAGESIZE, np.maximum.accumulate(stops[order])
+            apart = np.flatnonzero(starts[1:] > stops[:-1])
+            advise = self._opened.random_map.madvise
+            for start, stop in zip(starts[np.r_[0, apart + 1]].tolist(), stops[np.r_[apart, -1]].tolist()):
+                # Linux cuts one request to the device's read-ahead size, 128 KiB at the least.
+                for position in range(start, stop, 128 << 10):
+                    advise(mmap.MADV_WILLNEED, position, min(stop - position, 128 << 10))
+
+    def _is_cached(self, offset: int) -> bool:
+        try:
+            os.preadv(self._opened.descriptor, self._probe, offset, os.RWF_NOWAIT)
+        except BlockingIOError:
+            return False
+        except (OSError, AttributeError):
+            # No way to ask (macOS, tmpfs, NFS): take a process that keeps waiting for pages as the sign.
+            return not _faulted_lately()
+        return True
+
+
+_major_faults = 0
+
+
+def _faulted_lately() -> bool:
+    import resource
+
+    global _major_faults
+    before, _major_faults = _major_faults, resource.getrusage(resource.RUSAGE_SELF).ru_majflt
+    return _major_faults > before
+
+
+class ContiguousReader(Reader):
+    def __init__(self, opened: OpenFile, layout: Layout, offset: int) -> None:
+        super().__init__(layout)
+        self._opened = weakref.proxy(opened)  # the open file owns this reader
+        self._offset = offset
+        self._row_bytes = self.row_size * self.dtype.itemsize
+        self._prefetcher = Prefetcher(opened)
+
+    @cached_property
+    def view(self) -> Array:
+        """The dataset itself, read-only."""
+        return np.ndarray(self.shape, self.dtype, self._opened.plain_map, self._offset)
+
+    @cached_property
+    def _bytes(self) -> memoryview:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return memoryview(self._opened.random_map)[self._offset : self._offset + size]
+
+    @cached_property
+    def _rows(self) -> Array:
+        # As bytes, because `take` would copy the whole of an array that is not aligned.
+        return np.frombuffer(self._bytes, np.uint8).reshape(self.shape[0], self._row_bytes)
+
+    def index(self, index: Any) -> Any:
+        result = self.view[index]
+        if not isinstance(result, np.ndarray) or not np.may_share_memory(result, self.view):
+            return result
+        return result.copy()
+
+    def take(self, rows: Array) -> Array:
+        if self._prefetcher.due():
+            starts = rows * self._row_bytes + self._offset
+            self._prefetcher.prepare(starts, starts + self._row_bytes)
+        if len(rows) * self._row_bytes < _THREADED_BYTES:
+            taken = self._rows.take(rows, 0)
+        else:
+            taken, source, step = (
+                np.empty((len(rows), self._row_bytes), np.uint8),
+                self._rows,
+                -(-len(rows) // idle_cores()),
+            )
+            spread(
+                lambda at: source.take(rows[at : at + step], 0, taken[at : at + step], "clip"),
+                range(0, len(rows), step),
+            )
+        return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken)
+
+    def flat(self, start: int, stop: int) -> Array:
+        width, opened = self.dtype.itemsize, self._opened
+        data = read_exactly(opened.descriptor, self._offset + start * width, (stop - start) * width, opened.path)
+        return data.view(self.dtype)
+
+    def pieces(self, starts: Array, stops: Array) -> list[Any]:
+        width, data = self.dtype.itemsize, self._bytes
+        if width > 1:
+            starts, stops = starts * width, stops * width
+        if self._prefetcher.due():
+            self._prefetcher.prepare(starts + self._offset, stops + self._offset)
+        return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
+
+    def windows(self, starts: Array, size: int) -> Array:
+        width = self.dtype.itemsize
+        if self._prefetcher.due():
+            self._prefetcher.prepare(starts * width + self._offset, (starts + size) * width + self._offset)
+        count = len(self._bytes) // width - size + 1
+        every_window: Array = np.ndarray((count, size), self.dtype, self._bytes, 0, (width, width))
+        return every_window[starts]

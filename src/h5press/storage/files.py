@@ -1,0 +1,211 @@
+"""Files that stay the same file: a picklable reference to one version, and a bounded pool of open ones."""
+
+import atexit
+import io
+import mmap
+import os
+import resource
+import stat
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeAlias
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from h5press.errors import FileError, H5pressError
+
+Array: TypeAlias = NDArray[Any]
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+def beside(path: StrPath, role: str) -> Path:
+    """The hidden companion of an output: its `work` folder, `versions` folder or `lock`."""
+    path = Path(path)
+    return path.with_name(f".{path.name}.{role}")
+
+
+class Identity(NamedTuple):
+    """What tells one version of a file from another. Links and renames change ctime, so it stays out."""
+
+    inode: int
+    size: int
+    mtime_ns: int
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Identity":
+        return cls(status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+class _PositionedFile(io.RawIOBase):
+    """Owns a descriptor, and reads it with `pread`: forked readers would share an ordinary file's position."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self._position = 0
+        weakref.finalize(self, os.close, descriptor).atexit = False
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        origin = os.fstat(self.descriptor).st_size if whence == os.SEEK_END else self._position if whence else 0
+        self._position = origin + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = os.preadv(self.descriptor, [buffer], self._position)
+        self._position += count
+        return count
+
+
+@contextmanager
+def hdf5_errors(where: str) -> Iterator[None]:
+    """h5py reports a damaged file with many kinds of exception, and none of them names the file."""
+    try:
+        yield
+    except H5pressError:
+        raise
+    except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
+        raise FileError(f"{where} cannot be read as HDF5: {error}") from error
+
+
+class OpenFile:
+    """One open version of a file, and what readers have worked out about it. Closes when it is dropped."""
+
+    def __init__(self, descriptor: int, path: str) -> None:
+        self._file = _PositionedFile(descriptor)
+        self.descriptor = descriptor
+        self.path = path
+        self.cache: dict[Any, Any] = {}
+
+    @cached_property
+    def h5(self) -> h5py.File:
+        with hdf5_errors(self.path):
+            return h5py.File(self._file, "r")
+
+    @cached_property
+    def plain_map(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+
+    @cached_property
+    def random_map(self) -> mmap.mmap:
+        """A map without read-ahead, which on a cold cache would read many times the bytes wanted."""
+        mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)
+        return mapped
+
+
+def read_exactly(descriptor: int, offset: int, size: int, where: StrPath) -> Array:
+    data = np.empty(size, np.uint8)
+    done = 0
+    while done < size:
+        count = os.preadv(descriptor, [data[done:].data], offset + done)
+        if not count:
+            raise FileError(f"{where} is truncated: it ends before byte {offset + size:,}.")
+        done += count
+    return data
+
+
+def write_exactly(descriptor: int, offset: int, data: Array) -> None:
+    """A full disk first shows as a short count; the next call then raises."""
+    remaining = data.data
+    while remaining:
+        count = os.pwrite(descriptor, remaining, offset)
+        remaining, offset = remaining[count:], offset + count
+
+
+class FileRef:
+    """One version of a file. It pickles as its path and identity, and opens that version or raises."""
+
+    def __init__(self, path: str, identity: Identity) -> None:
+        self.path = path
+        self.identity = identity
+        self._open: OpenFile | None = None
+
+    @staticmethod
+    def to(path: StrPath) -> "FileRef":
+        """The version that is at `path` now."""
+        path = os.path.realpath(path)
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise FileError(f"{path} is not a file. Name an HDF5 file.")
+        return shared_ref(path, Identity.of(status))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_ref, (self.path, self.identity)
+
+    def open(self) -> OpenFile:
+        opened = self._open
+        if opened is None:
+            opened = self._open = self._find()
+            _admit(self)
+        return opened
+
+    def check(self) -> OpenFile:
+        """Opens the file, and makes sure that nobody has written into it."""
+        opened = self.open()
+        status = os.fstat(opened.descriptor)
+        if status.st_mtime_ns != self.identity.mtime_ns or status.st_size != self.identity.size:
+            raise FileError(f"{self.path} was changed in place after it was opened. Open it again.")
+        return opened
+
+    def _candidates(self) -> Iterator[str]:
+        yield self.path
+        yield from map(str, beside(self.path, "versions").glob("*.h5"))
+        yield self.path  # a rollback may have moved it back meanwhile
+
+    def _find(self) -> OpenFile:
+        for candidate in self._candidates():
+            with suppress(FileNotFoundError):
+                opened = OpenFile(os.open(candidate, os.O_RDONLY), self.path)
+                if Identity.of(os.fstat(opened.descriptor)) == self.identity:
+                    return opened
+        raise FileError(
+            f"{self.path} was replaced or removed after it was opened, and the version being read is gone. "
+            "Open it again. To protect a long run from rebuilds, pin its version: h5press versions FILE --pin"
+        )
+
+
+_refs: weakref.WeakValueDictionary[tuple[str, Identity], FileRef] = weakref.WeakValueDictionary()
+_pool: OrderedDict[tuple[str, Identity], weakref.ref[FileRef]] = OrderedDict()
+_pool_lock = threading.RLock()
+
+
+def shared_ref(path: str, identity: Identity) -> FileRef:
+    """All readers of one version share one reference, and so one descriptor."""
+    return _refs.setdefault((path, identity), FileRef(path, identity))
+
+
+def _admit(ref: FileRef) -> None:
+    # An open file holds up to three descriptors: its own, and one for each map.
+    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    capacity = 512 if allowed == resource.RLIM_INFINITY else min(512, max(4, allowed // 8))
+    with _pool_lock:
+        _pool[ref.path, ref.identity] = weakref.ref(ref)
+        _pool.move_to_end((ref.path, ref.identity))
+        if len(_pool) > capacity:
+            for key in [key for key, held in _pool.items() if held() is None]:
+                del _pool[key]
+        _shrink_pool(capacity)
+
+
+@atexit.register  # HDF5 must not call a Python file object once the interpreter is gone
+def _shrink_pool(capacity: int = 0) -> None:
+    while len(_pool) > capacity:
+        oldest = _pool.popitem(last=False)[1]()
+        if oldest is not None:
+            oldest._open = None
+
+
+def _renew_lock() -> None:
+    global _pool_lock
+    _pool_lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,104 @@
+"""Any HDF5 dataset as a lazy, picklable array."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from h5press.storage.chunked import ChunkedReader
+from h5press.storage.contiguous import ContiguousReader
+from h5press.storage.files import Array, FileRef, OpenFile, StrPath, hdf5_errors
+from h5press.storage.locate import Layout, layout_of, only_dataset, resolve, split_path
+from h5press.storage.readers import H5pyReader, Reader
+
+
+class LazyArray:
+    """An HDF5 dataset with NumPy indexing, which reads only what is asked for.
+
+    Name it as `LazyArray("vol.h5", "main")` or `LazyArray("vol.h5/main")`; with no key, it is the file's only
+    dataset. It is safe to pickle, to fork and to share between threads, and stays on the version that it opened.
+    """
+
+    def __init__(self, path: StrPath | FileRef, key: str | None = None) -> None:
+        if not isinstance(path, FileRef):
+            file, inside = split_path(path)
+            path, key = FileRef.to(file), "/".join(filter(None, (inside, key))) or None
+        key = only_dataset(path) if key is None else key
+        with hdf5_errors(f"{path.path}: {key!r}"):
+            self.file, dataset = resolve(path, key)
+            self.layout = layout_of(self.file, dataset)
+            self.key: str = dataset.name
+
+    @classmethod
+    def located(cls, file: FileRef, key: str, layout: Layout) -> "LazyArray":
+        """For callers that have asked HDF5 for the layout already."""
+        array = cls.__new__(cls)
+        array.file, array.key, array.layout = file, key, layout
+        return array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.layout.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def chunks(self) -> tuple[int, ...] | None:
+        with hdf5_errors(self.file.path):
+            stored = resolve(self.file, self.key)[1].chunks
+        return None if stored is None else (*stored, *self.shape[len(stored) :])
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        self.file.check()
+        with hdf5_errors(self.file.path):
+            return dict(resolve(self.file, self.key)[1].attrs)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d array")
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self[...][index]
+        opened = self.file.check()
+        return self.reader(opened).index(index)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("reading a LazyArray always makes a copy")
+        return np.asarray(self[...], dtype)
+
+    def __repr__(self) -> str:
+        return f"LazyArray({self.file.path!r}, {self.key!r}, shape={self.shape}, dtype={self.dtype})"
+
+    def flat(self, start: int, stop: int) -> Array:
+        """Elements `start:stop`, counted in C order."""
+        opened = self.file.check()
+        return self.reader(opened).flat(start, stop)
+
+    def reader(self, opened: OpenFile) -> Reader:
+        """The fastest reader for this dataset. It is valid while the caller holds `opened`."""
+        reader: Reader | None = opened.cache.get(self.key)
+        if reader is None:
+            layout = self.layout
+            if layout.offset is not None:
+                reader = ContiguousReader(opened, layout, layout.offset)
+            elif layout.chunks is not None:
+                with hdf5_errors(f"{self.file.path}: {self.key!r}"):
+                    reader = ChunkedReader(opened, opened.h5[self.key], layout, layout.chunks)
+            else:
+                reader = H5pyReader(self.file, self.key, layout)
+            opened.cache[self.key] = reader
+        return reader

@@ -1,0 +1,158 @@
+"""Asks h5py, once, where a dataset is and how its bytes lie."""
+
+import glob
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from h5press.errors import FileError, RecipeError
+from h5press.storage.codecs import Filter, can_run, filters_of
+from h5press.storage.files import FileRef, StrPath, hdf5_errors
+
+_MOST_LINKS = 32
+_MOST_CHUNKS = 2**26
+
+
+class Layout(NamedTuple):
+    """With neither `offset` nor `chunks`, only h5py can read the dataset."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    offset: int | None = None
+    chunks: tuple[int, ...] | None = None
+    filters: tuple[Filter, ...] = ()
+
+
+def natural_key(text: str) -> list[tuple[int, str]]:
+    """Sorts `data_2` before `data_10`."""
+    return [(int(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"([0-9]+)", text))]
+
+
+def expand_glob(pattern: str) -> list[str]:
+    """The files that match, in natural order. Brackets in the name of a folder that exists are not a pattern."""
+    folder = os.path.dirname(os.path.abspath(pattern))
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    matches = glob.glob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True)
+    return sorted(filter(os.path.isfile, (os.path.join(folder, match) for match in matches)), key=natural_key)
+
+
+def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
+    """One path or several, any of which may be a glob."""
+    given = map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)
+    return [found for path in given for found in ([] if os.path.exists(path) else expand_glob(path)) or [path]]
+
+
+def split_path(path: StrPath) -> tuple[str, str | None]:
+    """Splits `folder/vol.h5/group/main` at the part that is a file."""
+    file, inside = os.fspath(path), list[str]()
+    while file and not os.path.exists(file):
+        file, name = os.path.split(file)
+        inside.insert(0, name)
+    if inside and not os.path.isfile(file):
+        raise FileNotFoundError(2, "No such file", os.fspath(path))
+    return file, "/".join(inside) or None
+
+
+def find_relative(owner: FileRef, name: str) -> str | None:
+    """The file that a link or virtual dataset in `owner` names: beside it, else from the working directory."""
+    folder = os.path.dirname(owner.path)
+    candidates = (os.path.join(folder, name), os.path.join(folder, os.path.basename(name)), name)
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
+    """Follows links by hand: through a file object, HDF5 would look for an external target in the same file."""
+    where = f"{ref.path}: {key!r}"
+    node, remaining, followed = ref.open().h5, key.split("/"), 0
+    while remaining:
+        name = remaining.pop(0)
+        if name in ("", "."):
+            continue
+        link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
+        if link is None:
+            there = f" {node.name} holds: {', '.join(list(node)[:20])}" if isinstance(node, h5py.Group) else ""
+            raise FileError(f"{where} does not exist: there is no {name!r}.{there}")
+        if isinstance(link, h5py.HardLink):
+            node = node[name]
+            continue
+        followed += 1
+        if followed > _MOST_LINKS:
+            raise FileError(f"{where} is a loop of links.")
+        if isinstance(link, h5py.ExternalLink):
+            target = find_relative(ref, link.filename)
+            if target is None:
+                raise FileError(f"{where} is a link into the file {link.filename}, which is missing.")
+            ref = FileRef.to(target)
+        if isinstance(link, h5py.ExternalLink) or link.path.startswith("/"):
+            node = ref.open().h5
+        remaining[:0] = link.path.split("/")
+    return ref, node
+
+
+def dataset_keys(ref: FileRef, group_key: str = "/") -> list[str]:
+    """Every dataset below a group, relative to it. Dangling links are listed, and fail only when read."""
+
+    def walk(key: str, ancestors: tuple[Any, ...]) -> Iterator[str]:
+        try:
+            owner, node = resolve(ref, f"{group_key}/{key}")
+        except FileError:
+            if not key:
+                raise
+            yield key
+            return
+        if isinstance(node, h5py.Dataset):
+            yield key
+        elif isinstance(node, h5py.Group) and (owner, node.id) not in ancestors:
+            for name in node:
+                if name not in ("_h5press", "#refs#"):
+                    yield from walk(f"{key}/{name}" if key else name, (*ancestors, (owner, node.id)))
+
+    with hdf5_errors(ref.path):
+        return list(walk("", ()))
+
+
+def only_dataset(ref: FileRef) -> str:
+    keys = dataset_keys(ref)
+    if len(keys) != 1:
+        listed = ", ".join(keys[:20]) + ", ..." * (len(keys) > 20)
+        example = f": {listed}. Name one, as in {os.path.basename(ref.path)}/{keys[0]}" if keys else "."
+        raise RecipeError(f"{ref.path} holds {len(keys)} datasets{example}")
+    return keys[0]
+
+
+def is_stored_as(stored_type: Any, dtype: np.dtype[Any]) -> bool:
+    """False where h5py converts on reading: it reports bfloat16 as float32, for one."""
+    return dtype.kind in "biufc" and bool(stored_type.equal(h5py.h5t.py_create(dtype, logical=True)))
+
+
+def layout_of(ref: FileRef, dataset: Any) -> Layout:
+    where = f"{ref.path}: {dataset.name!r}"
+    if not isinstance(dataset, h5py.Dataset):
+        inside = ", ".join(list(dataset)[:20]) if isinstance(dataset, h5py.Group) else "nothing"
+        raise RecipeError(f"{where} is not a dataset. It holds: {inside}")
+    if dataset.shape is None:
+        raise FileError(f"{where} has a null dataspace: it holds no array.")
+    try:
+        dtype = dataset.dtype
+    except (ValueError, TypeError) as error:
+        raise FileError(f"{where} has a datatype that NumPy cannot hold: {error}") from error
+    layout = Layout(dataset.shape + dtype.shape, dtype.base)
+    if not is_stored_as(dataset.id.get_type(), dtype) or not math.prod(layout.shape):
+        return layout
+    if dataset.chunks is not None:
+        filters = filters_of(dataset)
+        count = math.prod(-(-size // step) for size, step in zip(layout.shape, dataset.chunks))
+        direct = can_run(filters) and count <= _MOST_CHUNKS and hasattr(dataset.id, "chunk_iter")
+        return layout._replace(chunks=dataset.chunks, filters=filters) if direct else layout
+    size, offset = math.prod(layout.shape) * dtype.itemsize, dataset.id.get_offset()
+    if offset is None or dataset.id.get_storage_size() != size or dataset.external:
+        return layout
+    if offset + size > ref.identity.size:
+        raise FileError(f"{where} runs past the end of the file, which is truncated or damaged.")
+    return layout._replace(offset=offset)

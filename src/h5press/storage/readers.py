@@ -1,0 +1,146 @@
+"""What every way of reading a dataset offers, and the plain way: through h5py."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5press.errors import FileError
+from h5press.storage.codecs import filters_of
+from h5press.storage.files import Array, FileRef, Identity, hdf5_errors
+from h5press.storage.locate import Layout, find_relative, resolve
+from h5press.storage.selection import Wanted, as_slice, split_index
+
+
+class Reader:
+    """Reads one dataset of one open file. Subclasses give `block`, and replace the rest where they are faster."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.shape, self.dtype = layout.shape, layout.dtype
+        self.row_size = int(np.prod(self.shape[1:], dtype=np.int64))
+
+    def block(self, wanted: Sequence[Wanted]) -> Array:
+        raise NotImplementedError
+
+    def index(self, index: Any) -> Any:
+        wanted, rest = split_index(index, self.shape)
+        sizes = [len(positions) for positions in wanted]
+        result = (self.block(wanted) if all(sizes) else np.empty(sizes, self.dtype))[rest]
+        return result.copy() if isinstance(result, np.ndarray) and min(result.strides, default=0) < 0 else result
+
+    def take(self, rows: Array) -> Array:
+        """Whole rows, by positions that are known to be in bounds."""
+        return np.asarray(self.index(rows))
+
+    def flat(self, start: int, stop: int) -> Array:
+        """A copy of elements `start:stop`, counted in C order."""
+        if start == stop:
+            return np.empty(0, self.dtype)
+        # Read the smallest box that holds them: the axes above the first one that differs are fixed.
+        first, last = np.unravel_index(start, self.shape), np.unravel_index(stop - 1, self.shape)
+        axis = next((axis for axis in range(len(first)) if first[axis] != last[axis]), len(first) - 1)
+        box = [range(low, high + 1) for low, high in zip(first[: axis + 1], last)]
+        skipped = start % int(np.prod(self.shape[axis + 1 :], dtype=np.int64))
+        return self.block([*box, *map(range, self.shape[axis + 1 :])]).reshape(-1)[skipped : skipped + stop - start]
+
+    def pieces(self, starts: Array, stops: Array) -> list[Any]:
+        """The bytes of several flat ranges, as buffers that the caller must copy."""
+        return [self.flat(start, stop).view(np.uint8).data for start, stop in zip(starts.tolist(), stops.tolist())]
+
+    def join(self, starts: Array, stops: Array) -> Array:
+        """Several flat ranges, end to end in a new array."""
+        return np.frombuffer(bytearray().join(self.pieces(starts, stops)), self.dtype)
+
+    def windows(self, starts: Array, size: int) -> Array:
+        """Flat ranges of one size, as the rows of a new array."""
+        return self.join(starts, starts + size).reshape(-1, size)
+
+
+class H5pyReader(Reader):
+    """For whatever the direct readers do not know. It refuses where h5py would invent values."""
+
+    def __init__(self, ref: FileRef, key: str, layout: Layout) -> None:
+        super().__init__(layout)
+        self._where = f"{ref.path}: {key!r}"
+        self._gaps: list[tuple[Any, str]] = []
+        with hdf5_errors(self._where):
+            dataset = resolve(ref, key)[1]
+            self._filters = filters_of(dataset)
+            if self._filters:
+                import hdf5plugin  # noqa: F401  (importing registers its filters)
+            if dataset.is_virtual or dataset.external:
+                self._gaps = _missing_sources(ref, dataset)
+                # HDF5 finds the other files relative to this one, so it needs the path.
+                dataset = h5py.File(ref.path, "r", locking=False)[key]
+                if Identity.of(os.stat(ref.path)) != ref.identity:
+                    raise FileError(f"{ref.path} was replaced after it was opened. Open it again.")
+        self._dataset = dataset
+
+    def block(self, wanted: Sequence[Wanted]) -> Array:
+        dataset = self._dataset
+        self._refuse_gaps(wanted)
+        # h5py takes one list of positions at most, and none for the axes of an array datatype.
+        listed = next((axis for axis in range(dataset.ndim) if not isinstance(wanted[axis], range)), None)
+        box = [
+            as_slice(part) if isinstance(part, range) else part if axis == listed else slice(part[0], part[-1] + 1)
+            for axis, part in enumerate(wanted[: dataset.ndim])
+        ]
+        with hdf5_errors(self._where):
+            try:
+                block = np.asarray(dataset[tuple(box) or ...])
+            except OSError:
+                for step in self._filters:
+                    if not h5py.h5z.filter_avail(step.code):
+                        name = f"{step.name or 'unnamed'!r} (id {step.code})"
+                        raise FileError(
+                            f"{self._where} needs the HDF5 filter {name}, which is not installed."
+                        ) from None
+                raise
+        for axis, part in enumerate(wanted):
+            if axis >= dataset.ndim:
+                block = block.take(np.asarray(part), axis)
+            elif not isinstance(part, range) and axis != listed:
+                block = block.take(part - part[0], axis)
+        return block
+
+    def _refuse_gaps(self, wanted: Sequence[Wanted]) -> None:
+        for boxes, source in self._gaps:
+            if boxes is None or any(_touches(wanted, low, high) for low, high in boxes):
+                raise FileError(f"{self._where} takes this data from {source}, which is missing.")
+
+
+def _touches(wanted: Sequence[Wanted], low: Sequence[int], high: Sequence[int]) -> bool:
+    return all(np.searchsorted(part, a) < np.searchsorted(part, b, "right") for part, a, b in zip(wanted, low, high))
+
+
+def _missing_sources(ref: FileRef, dataset: h5py.Dataset, depth: int = 0) -> list[tuple[Any, str]]:
+    """For each source that is not there, the boxes that it should fill (None for all) and its name."""
+    if not dataset.is_virtual:
+        return [(None, name) for name, _, _ in dataset.external or () if not os.path.isfile(name)]
+    if depth > 16:
+        raise FileError(f"{ref.path}: {dataset.name!r} is a virtual dataset that contains itself.")
+    gaps = []
+    for source in dataset.virtual_sources():
+        if "%b" in source.file_name + source.dset_name:
+            continue  # a numbered series: HDF5 ends the dataset at the first one that is missing
+        path = ref.path if source.file_name == "." else find_relative(ref, source.file_name)
+        name = f"{source.file_name} ({source.dset_name})"
+        try:
+            owner, inner = resolve(FileRef.to(path), source.dset_name) if path else (ref, None)
+        except FileError:
+            inner = None
+        deeper = _missing_sources(owner, inner, depth + 1) if inner is not None else []
+        if inner is None or deeper:
+            gaps.append((_boxes(source.vspace, dataset.shape), deeper[0][1] if deeper else name))
+    return gaps
+
+
+def _boxes(space: Any, shape: tuple[int, ...]) -> Any:
+    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
+        return None
+    space = space.copy()
+    space.select_hyperslab((0,) * len(shape), (1,) * len(shape), None, shape, h5py.h5s.SELECT_AND)  # may be unlimited
+    return space.get_select_hyper_blocklist() if space.get_select_npoints() else []

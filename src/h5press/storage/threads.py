@@ -1,0 +1,52 @@
+"""Threads for work that runs outside the GIL, used only where cores are idle."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 8
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def idle_cores() -> int:
+    """One inside a worker process or thread, whose siblings have the other cores."""
+    if multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread():
+        return 1
+    return max(1, min(_MOST_THREADS, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+@cache
+def _helpers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="h5press-read")
+
+
+os.register_at_fork(after_in_child=_helpers.cache_clear)
+
+
+def spread(function: Callable[[T], R], items: Sequence[T], worthwhile: bool = True) -> list[R]:
+    """`list(map(function, items))`, shared among the idle cores."""
+    threads = min(len(items), idle_cores()) if worthwhile else 1
+    if threads <= 1:
+        return list(map(function, items))
+    results: dict[int, R] = {}
+    positions = iter(range(len(items)))
+
+    def work() -> None:
+        for position in positions:
+            results[position] = function(items[position])
+
+    helpers = [_helpers().submit(work) for _ in range(threads - 1)]
+    work()
+    for helper in helpers:
+        helper.result()
+    return [results[position] for position in range(len(items))]
