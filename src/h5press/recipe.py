@@ -204,7 +204,7 @@ class Recipe(BaseModel):
         if self.file is not None:
             path = Path(self.file).expanduser().absolute()
             folder, where = path.parent, f"{self.file}: "
-            options = {**Recipe.of(_read_yaml(path), where).given(), **options, "file": str(path)}
+            options = {**Recipe.of(read_recipe_file(path), where).given(), **options, "file": str(path)}
         recipe = Recipe.of(anchor_paths(options, folder), where)
         if recipe.output is None:
             raise RecipeError(f"{where}there is no output. Name the file to write, as in `output: train.h5`.")
@@ -272,7 +272,7 @@ def parse_yaml(text: str | bytes, where: str) -> Any:
         raise RecipeError(f"{where} is not valid YAML: {cause}") from None
 
 
-def _read_yaml(path: Path) -> Mapping[str, Any]:
+def read_recipe_file(path: Path) -> Mapping[str, Any]:
     if path.stat().st_size > _MOST_RECIPE_BYTES:
         raise RecipeError(f"{path} is too large for a recipe: the limit is {_MOST_RECIPE_BYTES >> 20} MiB.")
     options = parse_yaml(path.read_bytes(), str(path))

@@ -201,9 +201,10 @@ def timed(job: Job, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_job(recipe: Recipe, live: Live | None = None, observers: list[Observer] | None = None) -> Iterator[Job]:
+def open_job(recipe: Recipe, live: Live | None = None, observers: list[Observer] | None = None, cancelled: threading.Event | None = None) -> Iterator[Job]:
     with ExitStack() as stack:
         job = Job(recipe.resolved(), live, observers or [], stack)
+        job.cancelled = cancelled or job.cancelled
         _check_output(job)
         job.output.parent.mkdir(parents=True, exist_ok=True)
         waiting = f"Waiting for another run that is writing {shown_path(str(job.output))}."

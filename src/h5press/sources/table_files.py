@@ -152,7 +152,7 @@ class JsonLinesReader(TableReader):
                 return row
             cause = f"it is a JSON {type(row).__name__}"
         except (ValueError, RecursionError) as error:
-            cause = f"it is not valid JSON ({getattr(error, 'msg', error)}): {text[:40]!r}"
+            cause = f"it is not valid JSON ({getattr(error, 'msg', error)})"
         errors[position] = f"{cause}. JSON Lines has one {{...}} object on each line, and nothing else"
         return {}
 

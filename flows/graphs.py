@@ -1,0 +1,64 @@
+"""The graphs. A flow's body names its tasks and nothing else."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar
+
+from prefect import Flow
+from prefect.runtime import flow_run
+
+from h5press.api.verify import Verification
+from h5press.flows.notifications import notify_failure
+from h5press.flows.runs import flow_job
+from h5press.flows.server import connected
+from h5press.packing.job import Summary
+from h5press.recipe import Recipe
+from h5press.tasks import stages
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _SelfServingFlow(Flow[P, R]):
+    """With no server configured, Prefect's own temporary one would lose the run's tasks when the process exits."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with connected():
+            return super().__call__(*args, **kwargs)
+
+
+def _run_name() -> str:
+    """The dataset's name. Prefect refuses some characters in one."""
+    given = flow_run.parameters["recipe"]
+    options = given.given() if isinstance(given, Recipe) else given
+    name = Path(options.get("output") or options.get("file") or "pack").stem
+    return "".join(c if c.isprintable() and c not in "/%&><{}" else "_" for c in name)
+
+
+def _flow(function: Callable[P, R]) -> Flow[P, R]:
+    return _SelfServingFlow(
+        function,
+        name=f"h5press-{function.__name__}",
+        flow_run_name=_run_name,
+        persist_result=False,
+        on_failure=[notify_failure],
+        on_crashed=[notify_failure],
+    )
+
+
+@_flow
+def pack(recipe: Recipe) -> Summary:
+    """Packs a dataset into one verified HDF5 file, or brings that file up to date."""
+    with flow_job(recipe) as job:
+        scanned = stages.scan(job)
+        layout = stages.infer(job, scanned)
+        draft = stages.create(job, layout)
+        full = stages.fill(job, draft)
+        verified = stages.checksum(job, full)
+        return stages.attributes(job, verified)
+
+
+@_flow
+def verify(recipe: Recipe) -> Verification:
+    """Recomputes the checksums of a recipe's output, and fails if it is damaged."""
+    return stages.verify(recipe)

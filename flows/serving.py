@@ -1,0 +1,93 @@
+"""Makes recipes deployments, and runs them on their schedules."""
+
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from prefect import get_client
+from prefect.automations import Automation
+from prefect.client.schemas.objects import StateType
+from prefect.deployments.runner import RunnerDeployment
+from prefect.events.actions import ChangeFlowRunState
+from prefect.events.schemas.automations import EventTrigger, Posture
+from prefect.runner import Runner
+from prefect.schedules import Cron, Interval, Schedule
+from prefect.settings import get_current_settings
+from prefect.types.entrypoint import EntrypointType
+
+from h5press.errors import RecipeError
+from h5press.flows import graphs
+from h5press.recipe import Recipe
+
+_AUTOMATION = "h5press: mark silent runs as crashed"
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_DEFAULT_HEARTBEAT_SECONDS = 180
+
+
+def parse_schedule(text: str, timezone: str) -> Schedule:
+    units = "s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?"
+    interval = re.fullmatch(rf"(?:every\s+)?([0-9.]+)\s*({units})?", text.strip().lower())
+    try:
+        if interval:
+            schedule = Interval(float(interval[1]) * _UNITS[(interval[2] or "s")[0]], timezone=timezone)
+        else:
+            schedule = Cron(text.strip(), timezone=timezone)
+        RunnerDeployment(name="check", schedules=[schedule])  # type: ignore[list-item]
+    except (ValueError, KeyError) as error:
+        cause = next((line.strip() for line in str(error).splitlines() if "error," in line.lower()), str(error))
+        raise RecipeError(
+            f"{text!r} in the time zone {timezone!r} is not a schedule ({cause.partition(' [')[0]}). Write a cron "
+            'line such as "0 3 * * *" or an interval such as 30m, and a time zone such as Europe/Paris.'
+        ) from None
+    return schedule
+
+
+def deployments_of(files: Sequence[str]) -> list[RunnerDeployment]:
+    """A deployment holds only the recipe's path, so each run reads the recipe afresh."""
+    deployments, names = [], dict[str, str]()
+    for file in files:
+        recipe, name = Recipe(file=file).resolved(), Path(file).stem
+        if names.setdefault(name, file) is not file or set(name) & set("/%&><"):
+            raise RecipeError(f"{file} cannot name a deployment: each needs a name of its own, without % & < or >.")
+        for flow, when in ((graphs.pack, recipe.schedule), (graphs.verify, recipe.verify_schedule)):
+            if when or flow is graphs.pack:
+                deployment: Any = flow.to_deployment(
+                    name,
+                    schedule=parse_schedule(when, recipe.timezone) if when else None,
+                    parameters={"recipe": {"file": recipe.file}},
+                    concurrency_limit=1,
+                    paused=False,
+                    entrypoint_type=EntrypointType.MODULE_PATH,
+                )
+                deployments.append(deployment)
+    return deployments
+
+
+def ensure_crash_automation(silence: datetime.timedelta | None = None) -> None:
+    """A run whose machine has died would stay Running for ever. Three missed heartbeats make it Crashed."""
+    heartbeat = max(get_current_settings().flows.heartbeat_frequency or 0, _DEFAULT_HEARTBEAT_SECONDS)
+    with get_client(sync_client=True) as client:
+        if client.read_automations_by_name(_AUTOMATION):
+            return
+    flows: Any = {"prefect.resource.role": "flow", "prefect.resource.name": [graphs.pack.name, graphs.verify.name]}
+    trigger = EventTrigger(
+        after={"prefect.flow-run.Running", "prefect.flow-run.heartbeat"},
+        expect={"prefect.flow-run.*"},
+        match_related=flows,
+        for_each={"prefect.resource.id"},
+        posture=Posture.Proactive,
+        within=silence or datetime.timedelta(seconds=3 * heartbeat),
+    )
+    action = ChangeFlowRunState(state=StateType.CRASHED, message="It stopped sending heartbeats.")
+    Automation(name=_AUTOMATION, trigger=trigger, actions=[action]).create()
+
+
+async def serve(deployments: list[RunnerDeployment], ready: Callable[[], None]) -> None:
+    """Runs until it is interrupted. The schedules are paused then, so nothing piles up while nobody serves them."""
+    runner = Runner(name="h5press", query_seconds=2, prefetch_seconds=0, limit=len(deployments) + 1)
+    for deployment in deployments:
+        await runner.aadd_deployment(deployment)
+    ready()
+    await runner.start()

@@ -1,0 +1,5 @@
+import sys
+
+from h5press.cli.main import main
+
+sys.exit(main())

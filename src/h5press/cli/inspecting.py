@@ -1,0 +1,49 @@
+"""The commands that look at files, and need no Prefect."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from pathlib import Path
+
+import h5press
+from h5press.api.report import Section, as_text, describe, sections, size_text
+from h5press.cli.outcome import Outcome, UsageError
+
+
+def show(arguments: Namespace) -> Outcome:
+    report = describe(arguments.path)
+    if arguments.html:
+        import h5py
+
+        from h5press.api.page import as_html
+
+        if h5py.is_hdf5(arguments.html):
+            raise UsageError(f"--html would overwrite the HDF5 file {arguments.html}. Name a page, as in report.html.")
+        Path(arguments.html).write_text(as_html(arguments.path), "utf-8", "backslashreplace")
+    return Outcome(report, as_text(sections(report)))
+
+
+def verify(arguments: Namespace) -> Outcome:
+    result = h5press.verify(arguments.path)
+    return Outcome(result.to_json(), str(result), result.ok)
+
+
+def diff(arguments: Namespace) -> Outcome:
+    difference = h5press.diff(arguments.a, arguments.b)
+    return Outcome(difference.to_json(), "\n".join(difference.lines()))
+
+
+def versions(arguments: Namespace) -> Outcome:
+    for digest, pinned in ((arguments.pin, True), (arguments.unpin, False)):
+        if digest is not None:
+            h5press.pin(arguments.path, digest or None, pinned)
+    found = h5press.versions(arguments.path)
+    rows = [
+        [(v.digest or "")[:12], v.created, f"{v.rows:,}", size_text(v.bytes), " ".join(["current"] * v.current + ["pinned"] * v.pinned)]
+        for v in found
+    ]
+    return Outcome(list(map(asdict, found)), as_text([Section("", ["digest", "created", "rows", "size", ""], rows)]))
+
+
+def rollback(arguments: Namespace) -> Outcome:
+    version = h5press.rollback(arguments.path, arguments.digest)
+    return Outcome(asdict(version), f"{arguments.path} is now version {(version.digest or '')[:12]}, of {version.created}.")

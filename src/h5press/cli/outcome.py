@@ -1,0 +1,50 @@
+"""What a command has to say, and how it is printed."""
+
+import json
+import math
+import os
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from tqdm import tqdm
+
+from h5press.api.report import printable
+from h5press.errors import H5pressError
+
+
+class UsageError(H5pressError):
+    """The command line or the recipe is wrong."""
+
+
+class Outcome(NamedTuple):
+    data: Any
+    text: str
+    ok: bool = True
+
+    def print(self, as_json: bool) -> None:
+        try:
+            print(json.dumps(_finite(self.data)) if as_json else _inert(self.text), flush=True)
+        except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_finite, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _inert(text: str) -> str:
+    """GitHub's runner obeys a line that starts with `::` or holds `##[`, and a file can be named like that."""
+    lines = [printable(line).replace("##[", "#\\x23[") for line in text.split("\n")]
+    return "\n".join(line.replace("::", "\\x3a:", 1) if line.lstrip().startswith("::") else line for line in lines)
+
+
+def say(message: str) -> None:
+    """To stderr, above any progress bar."""
+    with suppress(BrokenPipeError):
+        tqdm.write(_inert(message), sys.stderr)

@@ -1,0 +1,138 @@
+"""The commands that run flows."""
+
+import asyncio
+import logging
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from h5press.api.report import Section, as_markdown, as_text, summary_section
+from h5press.cli.arguments import given_options, parse_value
+from h5press.cli.outcome import Outcome, UsageError, say
+from h5press.errors import RecipeError
+from h5press.flows.server import connected
+from h5press.recipe import Recipe, anchor_paths
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+@contextmanager
+def _usage() -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise UsageError(str(error)) from None
+
+
+@contextmanager
+def _stdout_for_results() -> Iterator[None]:
+    """Whatever the user's code prints, here or in a worker, goes to stderr."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(results, 1)
+        os.close(results)
+
+
+def _quiet_prefect() -> None:
+    """Its console log repeats each error with a traceback. The run's log in the UI keeps everything."""
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
+
+
+def _recipe_of(arguments: Namespace) -> Recipe:
+    options, paths = given_options(arguments), arguments.paths
+    if paths[0].lower().endswith((".yaml", ".yml")) and len(paths) <= 2:
+        options |= dict(zip(("file", "output"), [os.path.abspath(paths[0]), *paths[1:]]))
+    elif len(paths) == (1 if "arrays" in options else 2):
+        options |= dict(zip(("output", "source"), reversed(paths)))
+    else:
+        hint = " Put a glob in quotes, so that the shell does not expand it." * (len(paths) > 2)
+        raise RecipeError(f"pack takes SOURCE and OUTPUT, or RECIPE.yaml.{hint}")
+    recipe = Recipe.of(anchor_paths(Recipe.of(options).given(), Path.cwd()))
+    recipe.resolved()  # finds a mistake before a server is started for it
+    return recipe
+
+
+def pack(arguments: Namespace) -> Outcome:
+    with _usage():
+        recipe = _recipe_of(arguments)
+    _quiet_prefect()
+    logging.getLogger("h5press").addHandler(_Stderr(logging.WARNING))
+    with _ci_failure(), _stdout_for_results(), connected(meanwhile=lambda: import_module("h5press.flows.graphs")):
+        from h5press.flows.graphs import pack as pack_flow
+        from h5press.flows.triggering import server_errors
+
+        with server_errors():
+            summary = pack_flow(recipe).to_json()
+    return _finished(summary)
+
+
+def serve(arguments: Namespace) -> Outcome:
+    from prefect.settings import get_current_settings
+
+    from h5press.flows import serving
+    from h5press.flows.triggering import server_errors
+
+    with _usage():
+        deployments = serving.deployments_of(arguments.recipes)
+    with suppress(KeyboardInterrupt), connected(arguments.port) as server, server_errors():
+        address = server.address if server else get_current_settings().ui_url
+        names = list(dict.fromkeys(deployment.name for deployment in deployments))
+        banner = f"Serving {', '.join(names)}. The UI is at {address}\nStart a run with: h5press trigger {names[0]}"
+        serving.ensure_crash_automation()
+        asyncio.run(serving.serve(deployments, lambda: Outcome({"ui": address, "deployments": names}, banner).print(arguments.json)))
+    return Outcome({"stopped": True}, "Stopped.")
+
+
+def trigger(arguments: Namespace) -> Outcome:
+    with _usage():
+        pairs = [pair.partition("=") for pair in arguments.set]
+        if not all(equals for _, equals, _ in pairs):
+            raise RecipeError("--set takes KEY=VALUE, as in --set size=224.")
+        overrides = {(name := key.replace("-", "_")): parse_value(name, text) for key, _, text in pairs}
+        overrides |= {"expect_commit": arguments.expect_commit} if arguments.expect_commit is not None else {}
+        overrides = Recipe.of(overrides).given()
+    _quiet_prefect()
+    from h5press.flows import triggering
+
+    with _ci_failure():
+        result = triggering.trigger(arguments.name, overrides, arguments.timeout, arguments.start_timeout, say)
+    return _finished(result) if "rows" in result else Outcome(result, f"Completed: {result['url']}")
+
+
+def _finished(summary: dict[str, Any]) -> Outcome:
+    section = summary_section(summary)
+    section.rows.extend([["run", summary["url"]]] if "url" in summary else [])
+    _append_for_github("GITHUB_STEP_SUMMARY", as_markdown([section]))
+    outputs = {"digest": summary["digest"] or "", "rows": summary["rows"], "changed": str(summary["changed"]).lower()}
+    _append_for_github("GITHUB_OUTPUT", "\n".join(f"{name}={value}" for name, value in outputs.items()))
+    return Outcome(summary, as_text([section]))
+
+
+@contextmanager
+def _ci_failure() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        lines = [[line] for line in str(error).splitlines()[:40]]
+        _append_for_github("GITHUB_STEP_SUMMARY", as_markdown([Section("h5press failed", ["cause"], lines)]))
+        raise
+
+
+def _append_for_github(variable: str, text: str) -> None:
+    if path := os.environ.get(variable):
+        with open(path, "a", encoding="utf-8") as file:
+            file.write(f"{text}\n")

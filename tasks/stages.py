@@ -1,0 +1,87 @@
+"""The stages as Prefect tasks."""
+
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from prefect import Task, task
+from prefect.cache_policies import NO_CACHE
+from prefect.client.schemas.objects import State
+
+from h5press.api import verify as verification
+from h5press.errors import FileError, is_passing
+from h5press.packing import attributes as attributes_stage
+from h5press.packing import checksum as checksum_stage
+from h5press.packing import create as create_stage
+from h5press.packing import fill as fill_stage
+from h5press.packing import infer as infer_stage
+from h5press.packing import scan as scan_stage
+from h5press.packing.job import Job, Summary
+from h5press.recipe import Recipe
+from h5press.tasks.artifacts import link_dashboard, publish_report
+
+P = ParamSpec("P")
+T = TypeVar("T")
+RETRY_DELAYS = [2.0, 15.0, 60.0]
+
+
+class Sealed(Generic[T]):
+    """A stage's result. Prefect draws an edge for the object, and does not walk through all that is inside."""
+
+    def __init__(self, result: T | None) -> None:
+        self.result = result
+
+
+def _is_worth_retrying(_task: Any, _run: Any, state: State[Any]) -> bool:
+    return isinstance(state.data, BaseException) and is_passing(state.data)
+
+
+def _stage(function: Callable[P, T]) -> Task[P, T]:
+    return task(
+        task_run_name=function.__name__,
+        cache_policy=NO_CACHE,
+        persist_result=False,
+        retries=len(RETRY_DELAYS),
+        retry_delay_seconds=RETRY_DELAYS,
+        retry_condition_fn=_is_worth_retrying,
+    )(function)
+
+
+@_stage
+def scan(job: Job) -> Sealed[scan_stage.Scanned]:
+    link_dashboard(job)
+    return Sealed(scan_stage.scan(job))
+
+
+@_stage
+def infer(job: Job, scanned: Sealed[scan_stage.Scanned]) -> Sealed[infer_stage.Layout]:
+    return Sealed(infer_stage.infer(job, scanned.result))
+
+
+@_stage
+def create(job: Job, layout: Sealed[infer_stage.Layout]) -> Sealed[create_stage.Draft]:
+    return Sealed(create_stage.create(job, layout.result))
+
+
+@_stage
+def fill(job: Job, draft: Sealed[create_stage.Draft]) -> Sealed[fill_stage.Full]:
+    return Sealed(fill_stage.fill(job, draft.result))
+
+
+@_stage
+def checksum(job: Job, full: Sealed[fill_stage.Full]) -> Sealed[checksum_stage.Verified]:
+    return Sealed(checksum_stage.checksum(job, full.result))
+
+
+@_stage
+def attributes(job: Job, verified: Sealed[checksum_stage.Verified]) -> Summary:
+    summary = job.summary or attributes_stage.write_attributes(job, verified.result)
+    publish_report(job, summary)
+    return summary
+
+
+@_stage
+def verify(recipe: Recipe) -> verification.Verification:
+    result = verification.verify(str(recipe.resolved().output))
+    if not result.ok:
+        raise FileError(str(result))
+    return result
