@@ -30,6 +30,8 @@ def wait_until_recorded(run_ids: list[str]) -> None:
             tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(**chosen))
             ended = [task for task in tasks if task.state and task.state.is_final()]
             stopped_early = not tasks or any(not task.state.is_completed() for task in ended if task.state)
-            if len(ended) == len(tasks) and (stopped_early or any(task.name.startswith("attributes") for task in ended)):
+            if len(ended) == len(tasks) and (
+                stopped_early or any(task.name.startswith("attributes") for task in ended)
+            ):
                 return
             time.sleep(0.05)

@@ -40,7 +40,13 @@ class Server:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (closed in stop)
         with listener:  # requests wait in its queue until the server is ready
             self._process = subprocess.Popen(
-                [sys.executable, "-Pm", "h5press.flows.server_process", str(listener.fileno()), "full" if port else "embedded"],
+                [
+                    sys.executable,
+                    "-Pm",
+                    "h5press.flows.server_process",
+                    str(listener.fileno()),
+                    "full" if port else "embedded",
+                ],
                 stdin=subprocess.PIPE,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,

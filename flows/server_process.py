@@ -29,7 +29,9 @@ def main() -> None:
 
     listener = socket.socket(fileno=int(sys.argv[1]))
     port = listener.getsockname()[1]
-    config = uvicorn.Config(create_server_app(embedded=sys.argv[2] == "embedded"), log_level="error", timeout_graceful_shutdown=2)
+    config = uvicorn.Config(
+        create_server_app(embedded=sys.argv[2] == "embedded"), log_level="error", timeout_graceful_shutdown=2
+    )
     home = Path(get_current_settings().home)
     home.mkdir(parents=True, exist_ok=True)
 

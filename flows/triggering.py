@@ -42,14 +42,20 @@ def server_errors() -> Iterator[None]:
     except (httpx.HTTPError, RuntimeError) as raised:
         error = raised if isinstance(raised, httpx.HTTPError) else raised.__cause__
         if isinstance(error, httpx.TransportError):
-            message = f"The Prefect server at {url} cannot be reached ({error}). Is it running, and is PREFECT_API_URL right?"
+            message = (
+                f"The Prefect server at {url} cannot be reached ({error}). Is it running, and is PREFECT_API_URL right?"
+            )
             raise RunError("unreachable", message) from None
         if not isinstance(error, httpx.HTTPStatusError):
             raise
         if error.response.status_code in (401, 403):
-            message = f"The Prefect server at {url} refused the credentials. Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY."
+            message = (
+                f"The Prefect server at {url} refused the credentials. Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY."
+            )
             raise RunError("unauthorized", message) from None
-        raise RunError("failed", f"The Prefect server at {url} answered {error.response.status_code}: {error.response.text:.300}") from None
+        raise RunError(
+            "failed", f"The Prefect server at {url} answered {error.response.status_code}: {error.response.text:.300}"
+        ) from None
 
 
 def trigger(
@@ -59,7 +65,11 @@ def trigger(
 
     It uses no idempotency key: a repeated CI job would get its old run back, even a failed one.
     """
-    with temporary_settings({PREFECT_API_URL: get_current_settings().api.url or _LOCAL_API}), server_errors(), get_client(sync_client=True) as client:
+    with (
+        temporary_settings({PREFECT_API_URL: get_current_settings().api.url or _LOCAL_API}),
+        server_errors(),
+        get_client(sync_client=True) as client,
+    ):
         try:
             deployment = client.read_deployment_by_name(name if "/" in name else f"h5press-pack/{name}")
         except ObjectNotFound:
@@ -95,7 +105,12 @@ def _cancel(client: SyncPrefectClient, run_id: UUID) -> None:
 
 
 def _follow(
-    client: SyncPrefectClient, run_id: UUID, timeout: float | None, start_timeout: float, say: Callable[[str], None], url: str
+    client: SyncPrefectClient,
+    run_id: UUID,
+    timeout: float | None,
+    start_timeout: float,
+    say: Callable[[str], None],
+    url: str,
 ) -> FlowRun:
     began = heard = time.monotonic()
     chosen: Any = {"flow_run_id": {"any_": [run_id]}}
@@ -105,7 +120,11 @@ def _follow(
         try:
             run = client.read_flow_run(run_id)
             # A line can be stored after later ones, so each look goes back a little.
-            while fresh := [line for line in client.read_logs(LogFilter(**chosen), 200, max(0, len(relayed) - 50)) if line.id not in relayed]:
+            while fresh := [
+                line
+                for line in client.read_logs(LogFilter(**chosen), 200, max(0, len(relayed) - 50))
+                if line.id not in relayed
+            ]:
                 relayed.update(line.id for line in fresh)
                 for line in fresh:
                     say(line.message.partition("Traceback (most recent call last)")[0].rstrip())
@@ -117,11 +136,16 @@ def _follow(
             continue
         if ended:
             return run
-        ended, waited = run.state is not None and run.state.is_final(), time.monotonic() - began  # one more look, for the last lines
+        ended, waited = (
+            run.state is not None and run.state.is_final(),
+            time.monotonic() - began,
+        )  # one more look, for the last lines
         is_queued = run.state_name == "AwaitingConcurrencySlot"
         if run.state_type == StateType.SCHEDULED and not is_queued and waited > start_timeout:
             message = f"No worker took the run within {start_timeout:g} s. Is `h5press serve`, or a worker for its pool, running?"
             raise RunError("no-worker", message, url)
         if not ended and timeout is not None and waited > timeout:
-            raise RunError("timed-out", f"The run timed out: it had not finished after {timeout:g} s, and is being cancelled.", url)
+            raise RunError(
+                "timed-out", f"The run timed out: it had not finished after {timeout:g} s, and is being cancelled.", url
+            )
         time.sleep(_POLL_SECONDS)

@@ -38,7 +38,9 @@ def _report(job: Job, summary: Summary) -> str:
         if pictures := [sample for sample in shown if sample.picture]:  # text stays out: it is the files' content
             images = " | ".join(f"![sample]({sample.picture})" for sample in pictures)
             captions = " | ".join(markdown_text(sample.caption) for sample in pictures)
-            blocks.append(f"### Samples of {markdown_text(name)}\n\n| {captions} |\n{'|---' * len(pictures)}|\n| {images} |")
+            blocks.append(
+                f"### Samples of {markdown_text(name)}\n\n| {captions} |\n{'|---' * len(pictures)}|\n| {images} |"
+            )
     return "\n\n".join(blocks)
 
 

@@ -23,7 +23,9 @@ class ProgressArtifacts:
             return
         count = "{n_fmt} of {total_fmt} {unit}" if total else "{n_fmt} {unit}"
         template = f"{stage}: {count}, {{rate_fmt}}" + ", {remaining} left" * bool(total and 0 < done < total)
-        text = tqdm.format_meter(done, total or 0, seconds, unit=f" {unit}", unit_scale=unit == "B", bar_format=template)
+        text = tqdm.format_meter(
+            done, total or 0, seconds, unit=f" {unit}", unit_scale=unit == "B", bar_format=template
+        )
         self._unsent = 100.0 if total == 0 else 100 * done / total if total else 0.0, " ".join(text.split())
         if self._artifact is None or seconds - self._sent_at >= _UPDATE_SECONDS:
             self._sent_at = seconds

@@ -17,7 +17,11 @@ def _kinds(annotation: Any) -> set[Any]:
     origin = typing.get_origin(annotation)
     if origin in (dict, list, None):
         return {origin or annotation}
-    return {kind for inner in typing.get_args(annotation)[: 1 if origin is typing.Annotated else None] for kind in _kinds(inner)}
+    return {
+        kind
+        for inner in typing.get_args(annotation)[: 1 if origin is typing.Annotated else None]
+        for kind in _kinds(inner)
+    }
 
 
 def parse_value(name: str, text: str) -> Any:
@@ -52,8 +56,12 @@ def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
         if name not in _POSITIONAL + _FOR_SERVE:
             is_switch = bool in _kinds(field.annotation)
             default = f" Default: {field.default}." if field.default not in (None, False) else ""
-            how: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {"action": "append", "metavar": "X"}
-            parser.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=f"{field.description}{default}", **how)
+            how: dict[str, Any] = (
+                {"action": argparse.BooleanOptionalAction} if is_switch else {"action": "append", "metavar": "X"}
+            )
+            parser.add_argument(
+                f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=f"{field.description}{default}", **how
+            )
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -78,20 +86,28 @@ def build_parser() -> argparse.ArgumentParser:
     command("verify", "Recompute a pack's checksums, and name any damage.", "FILE")
     command("diff", "Compare two packs. FILE@DIGEST names a kept version.", "A", "B")
     pinning = command("versions", "List a pack's kept versions.", "FILE").add_mutually_exclusive_group()
-    pinning.add_argument("--pin", nargs="?", const="", metavar="DIGEST", help="Save a version from pruning. Default: the current one.")
+    pinning.add_argument(
+        "--pin", nargs="?", const="", metavar="DIGEST", help="Save a version from pruning. Default: the current one."
+    )
     pinning.add_argument("--unpin", nargs="?", const="", metavar="DIGEST", help="Let a version be pruned again.")
     command("rollback", "Make a kept version current again.", "FILE").add_argument(
         "digest", nargs="?", metavar="DIGEST", help="Default: the version before the current one."
     )
     serve = command("serve", "Run recipes on their schedules, with the Prefect UI.")
     serve.add_argument("recipes", nargs="+", metavar="RECIPE")
-    serve.add_argument("--port", type=int, default=4200, help="For the server that starts if none is configured. Default: 4200.")
+    serve.add_argument(
+        "--port", type=int, default=4200, help="For the server that starts if none is configured. Default: 4200."
+    )
     trigger = command("trigger", "Start a deployment's run, and wait for it.")
     trigger.add_argument("name", metavar="NAME", help="The recipe's file name, without .yaml.")
     trigger.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="Override a recipe option.")
     trigger.add_argument("--expect-commit", metavar="SHA", help=Recipe.model_fields["expect_commit"].description)
     trigger.add_argument("--timeout", type=float, metavar="SECONDS", help="Cancel the run if it takes longer.")
     trigger.add_argument(
-        "--start-timeout", type=float, default=120, metavar="SECONDS", help="Give up if no worker takes it. Default: 120."
+        "--start-timeout",
+        type=float,
+        default=120,
+        metavar="SECONDS",
+        help="Give up if no worker takes it. Default: 120.",
     )
     return parser

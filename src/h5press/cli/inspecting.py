@@ -38,7 +38,13 @@ def versions(arguments: Namespace) -> Outcome:
             h5press.pin(arguments.path, digest or None, pinned)
     found = h5press.versions(arguments.path)
     rows = [
-        [(v.digest or "")[:12], v.created, f"{v.rows:,}", size_text(v.bytes), " ".join(["current"] * v.current + ["pinned"] * v.pinned)]
+        [
+            (v.digest or "")[:12],
+            v.created,
+            f"{v.rows:,}",
+            size_text(v.bytes),
+            " ".join(["current"] * v.current + ["pinned"] * v.pinned),
+        ]
         for v in found
     ]
     return Outcome(list(map(asdict, found)), as_text([Section("", ["digest", "created", "rows", "size", ""], rows)]))
@@ -46,4 +52,6 @@ def versions(arguments: Namespace) -> Outcome:
 
 def rollback(arguments: Namespace) -> Outcome:
     version = h5press.rollback(arguments.path, arguments.digest)
-    return Outcome(asdict(version), f"{arguments.path} is now version {(version.digest or '')[:12]}, of {version.created}.")
+    return Outcome(
+        asdict(version), f"{arguments.path} is now version {(version.digest or '')[:12]}, of {version.created}."
+    )

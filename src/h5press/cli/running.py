@@ -93,7 +93,11 @@ def serve(arguments: Namespace) -> Outcome:
         names = list(dict.fromkeys(deployment.name for deployment in deployments))
         banner = f"Serving {', '.join(names)}. The UI is at {address}\nStart a run with: h5press trigger {names[0]}"
         serving.ensure_crash_automation()
-        asyncio.run(serving.serve(deployments, lambda: Outcome({"ui": address, "deployments": names}, banner).print(arguments.json)))
+        asyncio.run(
+            serving.serve(
+                deployments, lambda: Outcome({"ui": address, "deployments": names}, banner).print(arguments.json)
+            )
+        )
     return Outcome({"stopped": True}, "Stopped.")
 
 

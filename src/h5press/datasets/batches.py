@@ -1,6 +1,7 @@
 """Whole batches from a view, without building rows where no transform needs them."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ from h5press.storage.files import Array
 
 
 class Batches:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, selection: range | Array | None) -> None:
         self._view = view
-        self._columns = columns = list(map(view.column, view.names))
+        self._columns = columns = [_as_selected(view, view.column(name), selection) for name in view.names]
         self._varying = {column.name for column in columns if column.shape is None and column.type.is_number}
         table = view.shards.first
         self._pack = table if len(view.shards.tables) == 1 and isinstance(table, Pack) else None
@@ -87,6 +88,14 @@ class Batches:
                 (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
             )
         return assemble(view.structure, columns, exact)
+
+
+def _as_selected(view: View, column: Column, selection: range | Array | None) -> Column:
+    """Labels that only the test split lacks are still a tensor in the training split."""
+    if column.missing and column.shape == () and selection is not None:
+        present = view.shards.read([column.name], range(column.length))[0].mask()
+        return replace(column, missing=int(np.count_nonzero(~present[np.asarray(selection, np.int64)])))
+    return column
 
 
 def _is_dense(column: Column) -> bool:

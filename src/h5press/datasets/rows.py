@@ -82,7 +82,7 @@ class HDFDataset(Dataset[Any]):
 
     @cached_property
     def _batches(self) -> Batches:
-        return Batches(self._view)
+        return Batches(self._view, self._rows)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_view", "_batches")}
@@ -121,7 +121,8 @@ class HDFDataset(Dataset[Any]):
 
     def _change(self, **options: Any) -> None:
         view = View(self._view.shards, self._options._replace(**options))
-        self._options, self._view, self._batches = view.options, view, Batches(view)
+        self._options, self._view = view.options, view
+        vars(self).pop("_batches", None)
 
     @property
     def column_names(self) -> tuple[str, ...]:

@@ -68,6 +68,8 @@ def new_file(job: Job, path: Path, **defaults: Any) -> Iterator[h5py.File]:
     if options.pop("driver", None) not in (None, "sec2", "stdio"):
         raise RecipeError("`file_kwds` cannot choose a driver: a pack is one ordinary file.")
     options.pop("locking", None)
+    if options.get("userblock_size") and not job.cluster:  # HDF5 wants it to be a multiple of the alignment
+        options["alignment_interval"] = min(options.get("alignment_interval", 1), options["userblock_size"])
     with ExitStack() as stack:
         with h5py_options("`file_kwds`"):
             file = stack.enter_context(writing_hdf5(path, "w", **options))

@@ -201,7 +201,12 @@ def timed(job: Job, name: str) -> Iterator[None]:
 
 
 @contextmanager
-def open_job(recipe: Recipe, live: Live | None = None, observers: list[Observer] | None = None, cancelled: threading.Event | None = None) -> Iterator[Job]:
+def open_job(
+    recipe: Recipe,
+    live: Live | None = None,
+    observers: list[Observer] | None = None,
+    cancelled: threading.Event | None = None,
+) -> Iterator[Job]:
     with ExitStack() as stack:
         job = Job(recipe.resolved(), live, observers or [], stack)
         job.cancelled = cancelled or job.cancelled

@@ -1,6 +1,9 @@
 """Evaluates a range of inputs into groups of rows. This is the only place where the user's code runs."""
 
+import os
 import pickle
+import secrets
+import socket
 import sys
 import threading
 import time
@@ -26,7 +29,7 @@ from h5press.packing.pieces import Coverage, Group, Skipped
 from h5press.recipe import Recipe
 from h5press.sources import code
 from h5press.sources.base import SKIP, Source
-from h5press.sources.seeding import keeping_random_state, seed_everything
+from h5press.sources.seeding import find_generators, keeping_random_state, seed_everything, seed_generators
 from h5press.storage.files import Array
 
 _GROUP_BYTES, _GROUP_SECONDS = 4 << 20, 0.25
@@ -75,6 +78,8 @@ class Pipeline:
         steps.share_arguments(recipe.transform_args or {}, self.user_steps)
         self.tokenizer = steps.Tokenizer(recipe.tokenizer, recipe) if recipe.tokenizer else None
         self.dtypes = {name: steps.dtype_name(dtype) for name, dtype in (recipe.dtypes or {}).items()}
+        self._process = socket.gethostname(), os.getpid()
+        self._generators: list[Any] | None = None
         if recipe.devices and not self.batch_transform:
             raise RecipeError("`devices` is for `batch_transform`, and there is none.")
 
@@ -93,7 +98,17 @@ class Pipeline:
 
     def seed(self, *salt: Any) -> None:
         if self.recipe.seed is not None:
-            seed_everything(xxh3_64_intdigest(repr((self.recipe.seed, *salt)).encode()))
+            seed = xxh3_64_intdigest(repr((self.recipe.seed, *salt)).encode())
+            seed_everything(seed)
+            seed_generators(seed, self._generators or ())
+
+    def adopt_generators(self, source: Source, transform: Any) -> None:
+        """Once in each process. A worker's copies get seeds of their own, unless `seed` will seed them row by row."""
+        is_copy = self._process != (process := (socket.gethostname(), os.getpid()))
+        if is_copy or self._generators is None:
+            self._process, self._generators = process, find_generators([getattr(source, "dataset", None), transform])
+            if is_copy:
+                seed_generators(secrets.randbits(63), self._generators)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -200,6 +215,7 @@ class Evaluation:
         self.structure = task.structure
         self._items = map(pickle.loads, task.items) if isinstance(task.items, list) else task.items
         self._transform = pipeline.transform.build() if pipeline.transform else None
+        pipeline.adopt_generators(source, self._transform)
         self._ledger = None if task.ledger is None else np.array(task.ledger, LEDGER)
         self._failure: Exception | None = None
         self._produce = self._producer()

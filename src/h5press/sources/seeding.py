@@ -1,11 +1,60 @@
-"""The global random generators that users' code draws from: Python's, NumPy's and PyTorch's."""
+"""The random generators that users' code draws from: the global ones, and those that a dataset or transform holds."""
 
+import gc
 import random
 import sys
-from collections.abc import Iterator
+import types
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
+
+_SEARCH_DEPTH, _SEARCH_WIDTH = 4, 64
+
+
+def _is_generator(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    known = type(value) is random.Random or isinstance(value, np.random.Generator | np.random.RandomState)
+    return known or bool(torch and isinstance(value, torch.Generator))
+
+
+def _held_by(value: Any) -> Iterable[Any]:
+    if isinstance(value, types.FunctionType):
+        used = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [*used, *(value.__closure__ or ())]
+    if isinstance(value, types.CellType):
+        return gc.get_referents(value)  # nothing, for a cell that is still empty
+    if isinstance(value, partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, list | tuple):
+        return value if len(value) <= _SEARCH_WIDTH else ()
+    if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
+        return ()
+    return [*vars(value).values(), *(getattr(type(value), name, None) for name in ("__getitem__", "__call__"))]
+
+
+def find_generators(values: Iterable[Any]) -> list[Any]:
+    """Each worker gets a copy of these, and would draw the same numbers from it as the others."""
+    found, seen = [], set()
+    for _ in range(_SEARCH_DEPTH + 1):
+        fresh = {id(value): value for value in values if id(value) not in seen}
+        seen |= fresh.keys()
+        found += filter(_is_generator, fresh.values())
+        values = [held for value in fresh.values() for held in _held_by(value)]
+    return found
+
+
+def seed_generators(seed: int, generators: Sequence[Any]) -> None:
+    for number, generator in enumerate(generators, 1):
+        own = (seed + number * 0x9E3779B97F4A7C15) % 2**63
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, np.random.RandomState):
+            generator.seed(divmod(own, 2**32))
+        else:
+            (generator.seed if isinstance(generator, random.Random) else generator.manual_seed)(own)
 
 
 def seed_everything(seed: int) -> None:
@@ -19,7 +68,7 @@ def seed_everything(seed: int) -> None:
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    """Packing in the caller's process must not change what the caller draws next."""
+    """Packing in the caller's process must not change what the caller draws next from the global generators."""
     torch = sys.modules.get("torch")
     python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
     try:

@@ -98,9 +98,7 @@ class ContiguousReader(Reader):
 
     def index(self, index: Any) -> Any:
         result = self.view[index]
-        if not isinstance(result, np.ndarray) or not np.may_share_memory(result, self.view):
-            return result
-        return result.copy()
+        return result.copy() if isinstance(result, np.ndarray) and not result.flags.writeable else result
 
     def take(self, rows: Array) -> Array:
         if self._prefetcher.due():

@@ -12,7 +12,7 @@ import numpy as np
 
 from h5press.errors import FileError, RecipeError
 from h5press.storage.codecs import Filter, can_run, filters_of
-from h5press.storage.files import FileRef, StrPath, hdf5_errors
+from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors
 
 _MOST_LINKS = 32
 _MOST_CHUNKS = 2**26
@@ -92,6 +92,11 @@ def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
         if isinstance(link, h5py.ExternalLink) or link.path.startswith("/"):
             node = ref.open().h5
         remaining[:0] = link.path.split("/")
+    if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
+        # Its data, and even its shape, come from other files, which HDF5 finds relative to this one's path.
+        node = h5py.File(ref.path, "r")[node.name]
+        if Identity.of(os.stat(ref.path)) != ref.identity:
+            raise FileError(f"{ref.path} was replaced after it was opened. Open it again.")
     return ref, node
 
 

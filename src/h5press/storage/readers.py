@@ -9,7 +9,7 @@ import numpy as np
 
 from h5press.errors import FileError
 from h5press.storage.codecs import filters_of
-from h5press.storage.files import Array, FileRef, Identity, hdf5_errors
+from h5press.storage.files import Array, FileRef, hdf5_errors
 from h5press.storage.locate import Layout, find_relative, resolve
 from h5press.storage.selection import Wanted, as_slice, split_index
 
@@ -73,10 +73,6 @@ class H5pyReader(Reader):
                 import hdf5plugin  # noqa: F401  (importing registers its filters)
             if dataset.is_virtual or dataset.external:
                 self._gaps = _missing_sources(ref, dataset)
-                # HDF5 finds the other files relative to this one, so it needs the path.
-                dataset = h5py.File(ref.path, "r", locking=False)[key]
-                if Identity.of(os.stat(ref.path)) != ref.identity:
-                    raise FileError(f"{ref.path} was replaced after it was opened. Open it again.")
         self._dataset = dataset
 
     def block(self, wanted: Sequence[Wanted]) -> Array:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+BENCH := .venv-bench
+
+.PHONY: demo test lint bench constraints
+
+demo: $(VENV)/.ready
+	$(BIN)/python examples/digits_to_folder.py demo/digits
+	$(BIN)/h5press pack demo/digits demo/digits.h5 --size 8 --mode L --num-workers 2
+	$(BIN)/python examples/train_classifier.py demo/digits.h5
+
+test: $(VENV)/.ready
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(BENCH)/.ready
+	$(BENCH)/bin/python benchmarks/run.py $(ONLY)
+
+constraints:
+	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
+
+$(VENV)/.ready: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	touch $@
+
+$(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv $(BENCH)
+	$(BENCH)/bin/pip install --quiet -r benchmarks/requirements.txt -e ".[dask,text]"
+	touch $@

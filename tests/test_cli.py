@@ -1,0 +1,152 @@
+"""The commands that need no server, and recipes."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import flip_byte, pack, program, run, run_json, save_image, update
+from playwright.sync_api import sync_playwright
+
+import h5press
+from h5press import H5pressError, LazyArray, Recipe
+from h5press.cli.arguments import build_parser, given_options
+
+
+def test_importing_and_inspecting_load_no_heavy_library():
+    pack([{"x": torch.ones(9, 9)}])
+    script = (
+        "import sys, h5press; from h5press.cli.main import main\n"
+        "main(['show', 'out.h5', '--html', 'page.html']); main(['verify', 'out.h5']); h5press.LazyArray('out.h5')[0]\n"
+        "assert not {'torch', 'prefect', 'dask'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_show_has_the_statistics():
+    rows = [
+        {"x": np.array([row, np.nan], np.float16), "n": row + 5 if row else None, "ids": [1] * row}
+        for row in range(101)
+    ]
+    pack(rows, split={"val": 0.5})
+    x, n, ids, split = run_json("show", "out.h5")["columns"]
+    assert (x["min"], x["max"], x["nans"], n["min"], n["missing"]) == (0, 100, 101, 6, 1)
+    assert (
+        ids["lengths"] == {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
+        and sum(split["counts"].values()) == 101
+    )
+    assert "0 to 100, 101 NaN" in run("show", "out.h5").stdout
+
+
+def test_show_prints_a_foreign_files_tree():
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("group/x", (4, 5), "f4", compression="gzip")
+        file["broken"] = h5py.ExternalLink("gone.h5", "/x")
+    text = run("show", "a.h5", "--html", "page.html").stdout
+    assert all(part in text for part in ("/group/x", "(4, 5)", "deflate", "gone.h5, which is missing"))
+
+
+def test_names_stay_text_on_the_terminal_and_in_the_page(tmp_path):
+    name = "<img src=x onerror=alert(1)>\n::error::\x1b[31m"
+    save_image(f"photos/{name}/a.png", 0)
+    pack("photos")
+    text = run("show", "out.h5", "--html", "page.html").stdout
+    assert "\x1b" not in text and "\n::" not in text
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(
+            executable_path=program("chromium"), args=["--disable-background-networking"]
+        ).new_page()
+        page.goto((tmp_path / "page.html").as_uri())
+        assert page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)") == [96]
+        assert "<img src=x" in page.inner_text("body") and page.locator(".bars").count() >= 1
+    assert "would overwrite" in run("show", "out.h5", "--html", "out.h5", status=2).stderr
+
+
+def test_verify_diff_versions_and_rollback():
+    first = update([{"a": 1}, {"a": 2}]).digest
+    run("versions", "out.h5", "--pin")
+    update([{"a": 1.0, "b": "x"}, {"a": 2.5, "b": "y"}, {"a": 3.0, "b": "z"}])
+    difference = run_json("diff", f"out.h5@{first[:6]}", "out.h5")
+    assert (difference["added"], difference["changed"], len(difference["schema"])) == ([2], [1], 2)
+    assert [(found["current"], found["pinned"]) for found in run_json("versions", "out.h5")] == [
+        (True, False),
+        (False, True),
+    ]
+    assert run_json("rollback", "out.h5")["digest"] == run_json("verify", "out.h5")["digest"] == first
+    flip_byte("out.h5", LazyArray("out.h5/a").layout.offset)
+    assert "column 'a', rows 0 to 1" in run("verify", "out.h5", status=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["show", "none.h5"], 1, "none.h5: No such file"),
+        (["show", "r.yaml"], 1, "cannot be read as HDF5"),
+        (["pack", "only"], 2, "SOURCE and OUTPUT"),
+        (["pack", "a", "b.h5", "--size", "big"], 2, "size: Input should be a valid integer"),
+        (["pack", "r.yaml"], 2, "unknown option 'sise'. Did you mean 'size'?"),
+    ],
+)
+def test_mistakes_have_a_message_and_a_status(arguments, status, message):
+    Path("r.yaml").write_text("source: a\noutput: b.h5\nsise: 3")
+    done = run(*arguments, "--json", status=status)
+    assert message in done.stderr and message in json.loads(done.stdout)["error"]
+
+
+def test_flags_take_mappings_and_lists():
+    flags = "--columns file=image,y=class --columns '{z: mask}' --classes no,007 --devices cpu --split val=0.1 --no-header --end-token [SEP]"
+    arguments = build_parser().parse_args(["pack", "a", "b", *shlex.split(flags)])
+    assert Recipe.of(given_options(arguments)).given() == {
+        "columns": {"file": "image", "y": "class", "z": "mask"},
+        "classes": ["no", "007"],
+        "devices": ["cpu"],
+        "split": {"val": 0.1},
+        "header": False,
+        "end_token": "[SEP]",
+    }
+
+
+def test_a_recipes_paths_start_at_its_folder():
+    os.mkdir("project")
+    text = "\ufeffSource: data.py:rows\r\noutput: ../out.h5\ntransform: package.module:f\nclasses: [no, 007, 3]\nsize:\nmax-errors: 5%\ndecode: yes\n"
+    Path("project/r.yaml").write_bytes(text.encode())
+    recipe = Recipe(file="project/r.yaml", seed=1).resolved()
+    assert (recipe.source, recipe.output, recipe.transform) == (
+        os.path.abspath("project/data.py:rows"),
+        os.path.abspath("out.h5"),
+        "package.module:f",
+    )
+    assert (recipe.classes, recipe.max_errors, recipe.decode, recipe.seed) == (["no", "007", "3"], 0.05, True, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("size: 1\nsize: 2", "given twice"),
+        ("source: *.csv", "not valid YAML"),
+        ("", "is not a recipe"),
+        ("source: a", "no output"),
+        ("a: " + "[" * 9999, "not valid YAML"),
+    ],
+    ids=range(5),
+)
+def test_a_broken_recipe_is_explained(text, message):
+    Path("r.yaml").write_text(text)
+    with pytest.raises(H5pressError, match=message):
+        Recipe(file="r.yaml").resolved()
+
+
+def test_a_missing_extra_gives_the_line_that_installs_it(monkeypatch):
+    for module, options, extra in (
+        ("tokenizers", {"tokenizer": "x"}, "text"),
+        ("distributed", {"cluster": "local"}, "dask"),
+    ):
+        monkeypatch.setitem(sys.modules, module, None)
+        with pytest.raises(H5pressError, match=rf'pip install "\.\[{extra}\]"'):
+            h5press.pack_to_hdf(["a"], "out.h5", **options)

@@ -1,0 +1,64 @@
+"""The programs in examples/."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, pack
+
+
+def example(name, *arguments, launcher=()):
+    command = [sys.executable, *launcher, ROOT / "examples" / name, *arguments]
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def last_numbers(text):
+    return list(map(float, re.findall(r"\d+\.\d+", text.splitlines()[-1])))
+
+
+def needs_model(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} cannot be downloaded")
+
+
+def test_digits_alone_and_on_two_ranks():
+    example("digits_to_folder.py", "digits")
+    pack("digits", "digits.h5", size=8, mode="L")
+    for launcher in (
+        (),
+        ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"),
+    ):
+        assert last_numbers(example("train_classifier.py", "digits.h5", launcher=launcher))[0] > 0.93
+
+
+def test_spoken_digits(corpus):
+    assert last_numbers(example("spoken_digits.py", corpus / "fsdd"))[0] > 0.75
+
+
+def test_volume(corpus):
+    path = corpus / "volumes" / "train_3Dc_3D.h5"
+    first, last = last_numbers(example("train_volume.py", path / "raw", path / "label"))
+    assert last < 0.8 * first
+
+
+def test_text_to_tokens(corpus):
+    needs_model("openai-community/gpt2")
+    text = example("text_to_tokens.py", corpus / "tables" / "gsm8k_test.jsonl", "question")
+    first, last = last_numbers(text)
+    assert "tokens: uint16 (?)" in text and last < 0.8 * first
+
+
+def test_embeddings():
+    needs_model("sentence-transformers/all-MiniLM-L6-v2")
+    Path("t.csv").write_text("text\nThe cat sleeps\nInterest rates rose\nA kitten naps\nThe bridge is closed\n")
+    text = example("embeddings.py", "t.csv", "text")
+    assert "embedding: float32 (384)" in text and "A kitten naps" in text

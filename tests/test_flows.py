@@ -1,0 +1,192 @@
+"""The flows and `h5press pack`, against real Prefect servers."""
+
+import http.server
+import json
+import os
+import sqlite3
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import background, is_gone, leftovers, pack, run, run_json, save_image, wait_for
+
+import h5press
+
+STAGES = ["scan", "infer", "create", "fill", "checksum", "attributes"]
+SLOW = "import pathlib, time\ndef f(row):\n    if row > 40:\n        pathlib.Path('busy').touch()\n        time.sleep(600)\n    return row\nrows = range(99)\n"
+
+
+def latest_run(api):
+    return api.post("/flow_runs/filter", json={"sort": "START_TIME_DESC", "limit": 1}).json()[0]
+
+
+def of_run(api, what, run_id):
+    return api.post(f"/{what}/filter", json={"flow_runs": {"id": {"any_": [run_id]}}}).json()
+
+
+def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
+    with background(["h5press", "pack", "photos", "out.h5", "--size", "4", "--num-workers", "2"], "log") as process:
+        family = set()
+        while process.poll() is None:
+            family |= set(psutil.Process(process.pid).children(recursive=True))
+            threading.Event().wait(0.05)
+        wait_for(lambda: all(map(is_gone, family)), 3)
+    assert process.returncode == 0 and len(family) >= 3 and "out.h5: written" in Path("log").read_text()
+    script = "import h5press; from h5press.flows import pack; print(pack(h5press.Recipe(source='photos', output='b.h5', size=4)).digest)"
+    digest = subprocess.run(
+        [sys.executable, "-c", script], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout.strip()
+    assert digest == h5press.HDFDataset("out.h5").digest == pack(photos, "c.h5", size=4).digest
+
+    Path("slow.py").write_text(SLOW)
+    with background(
+        ["h5press", "pack", "slow.py:rows", "killed.h5", "--transform", "slow.py:f", "--num-workers", "1"], "log"
+    ) as process:
+        wait_for(Path("busy").exists)
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+        wait_for(lambda: all(map(is_gone, family)), 20)
+    database = sqlite3.connect(".prefect/prefect.db")
+    assert database.execute("select name, state_type from flow_run order by created").fetchall() == [
+        ("out", "COMPLETED"),
+        ("b", "COMPLETED"),
+        ("killed", "CRASHED"),
+    ]
+    assert database.execute(
+        "select name from task_run where state_type = 'COMPLETED' order by start_time"
+    ).fetchall() == [(name,) for name in STAGES * 2]
+
+
+def test_a_run_has_six_linked_tasks_a_report_and_its_workers_warnings(api, monkeypatch):
+    for name in ("cat/a.png", "<b>*x*|[y](z)\n::error::.png", "cat/b.png"):
+        save_image(Path("project/photos", name if "/" in name else f"{name}/c.png"), 0)
+    Path("project/photos/cat/bad.png").write_text("no")
+    Path("project/neighbour.py").write_text("import warnings\ndef mind(): warnings.warn('mind the gap')")
+    Path("project/steps.py").write_text(
+        "import neighbour\ndef f(row, api_key):\n    neighbour.mind()\n    print('chatter')\n    return row"
+    )
+    Path("project/my set.yaml").write_text(
+        "source: photos\noutput: out/My Set.h5\ntransform: steps.py:f\ntransform_args: {api_key: hunter2}\nmax_errors: 1"
+    )
+    monkeypatch.setenv("GITHUB_OUTPUT", "outputs")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "summary.md")
+    summary = run_json("pack", "project/my set.yaml", "--num-workers", "1")
+    assert [summary[key] for key in ("rows", "evaluated", "reused", "skipped", "changed")] == [3, 3, 0, 1, True]
+    assert (
+        Path("outputs").read_text() == f"digest={summary['digest']}\nrows=3\nchanged=true\n"
+        and summary["digest"] in Path("summary.md").read_text()
+    )
+    flow_run = latest_run(api)
+    wait_for(lambda: [task["state_type"] for task in of_run(api, "task_runs", flow_run["id"])] == ["COMPLETED"] * 6)
+    tasks = sorted(of_run(api, "task_runs", flow_run["id"]), key=lambda task: task["start_time"])
+    assert flow_run["name"] == "My Set" and [task["name"] for task in tasks] == STAGES
+    for before, after in zip(tasks, tasks[1:]):
+        assert before["id"] in json.dumps(after["task_inputs"])
+    artifacts = of_run(api, "artifacts", flow_run["id"])
+    report = next(found["data"] for found in artifacts if found["key"] == "my-set-report")
+    assert all(
+        part in report
+        for part in (summary["digest"], "bad.png", "data:image/png", "scan 0", "&#60;b&#62;&#42;x&#42;&#124;")
+    )
+    assert "<b>" not in report and [found["data"] for found in artifacts if found["type"] == "progress"] == [100, 100]
+    logs = api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow_run["id"]]}}}).text
+    assert "mind the gap" in logs and "hunter2" not in logs + json.dumps(flow_run) + report
+
+    save_image("project/photos/cat/new.png", 1)
+    assert "(2 would be evaluated, 3 reused" in run("pack", "project/my set.yaml", "--dry-run").stdout
+    assert run_json("pack", "project/my set.yaml", "--transform-args", "api_key=hunter2")["evaluated"] == 1
+    flow_run = latest_run(api)
+    assert "1 added&#58; cat/new.png" in json.dumps(
+        of_run(api, "artifacts", flow_run["id"])
+    ) and "hunter2" not in json.dumps(flow_run)
+
+
+def test_code_sources_with_handles_are_built_again_in_each_worker(api):
+    Path("data.py").write_text(
+        "import os, random, threading\n"
+        "class Rows:\n"
+        "    def __init__(self): self.lock, self.order = threading.Lock(), random.sample(range(300), 300)\n"
+        "    def __len__(self): return 300\n"
+        "    def __getitem__(self, row): return self.order[row], os.getpid()\n"
+    )
+    run("pack", "data:Rows", "out.h5", "--num-workers", "2")
+    assert sorted(h5press.HDFDataset("out.h5")["0"]) == list(range(300))
+    assert "is a pack of data:Rows, not of" in run("pack", "builtins:dir", "out.h5", status=1).stderr
+
+
+def test_a_passing_fault_is_retried_and_resumes(api):
+    Path("flaky.py").write_text(
+        "import os\nrows = range(50)\n"
+        "def f(row):\n"
+        "    if row == 30 and not os.path.exists('failed'):\n"
+        "        open('failed', 'w').close()\n"
+        "        raise OSError(5, 'Input/output error')\n"
+        "    return row\n"
+    )
+    summary = run_json("pack", "flaky.py:rows", "out.h5", "--transform", "flaky.py:f", "--num-workers", "0")
+    assert (summary["rows"], summary["reused"]) == (50, 30)
+
+
+@pytest.fixture
+def inbox():
+    received = []
+
+    class Hook(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hook) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", received
+        server.shutdown()
+
+
+def test_bad_data_fails_at_once_names_the_file_and_notifies(api, photos, inbox):
+    block = "from prefect.blocks.notifications import CustomWebhookNotificationBlock as B; import sys; B(name='n', url=sys.argv[1], json_data={'text': '{{subject}} {{body}}'}).save('alerts')"
+    subprocess.run([sys.executable, "-c", block, inbox[0]], check=True)
+    (photos / "dog/bad.png").write_text("no")
+    done = run("pack", "photos", "out.h5", "--notify", "custom-webhook/alerts", "--json", status=1)
+    flow_run = latest_run(api)
+    for text in (done.stderr, json.loads(done.stdout)["error"], flow_run["state"]["message"], inbox[1][0]["text"]):
+        assert "photos/dog/bad.png (row 12)" in text
+    assert [task["run_count"] for task in wait_for(lambda: of_run(api, "task_runs", flow_run["id"]))] == [1]
+
+
+def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api):
+    Path("slow.py").write_text(SLOW)
+    with background(
+        ["h5press", "pack", "slow.py:rows", "out.h5", "--transform", "slow.py:f", "--num-workers", "1"], "log"
+    ) as process:
+        wait_for(Path("busy").exists)
+        family = psutil.Process(process.pid).children()
+        api.post(f"/flow_runs/{latest_run(api)['id']}/set_state", json={"state": {"type": "CANCELLING"}})
+        assert process.wait(30) == 1
+        wait_for(lambda: all(map(is_gone, family)), 3)
+    assert "cancelled" in Path("log").read_text() and latest_run(api)["state_type"] == "CANCELLED"
+    assert leftovers() == [".out.h5.work"] and not Path("out.h5").exists()
+
+
+def test_a_silent_run_is_marked_as_crashed(api):
+    script = (
+        "import datetime; from h5press.flows.serving import *; ensure_crash_automation(datetime.timedelta(seconds=10))"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    Path("slow.py").write_text(SLOW)
+    try:
+        with background(["h5press", "pack", "slow.py:rows", "out.h5", "--transform", "slow.py:f"], "log"):
+            wait_for(Path("busy").exists)
+        wait_for(lambda: latest_run(api)["state_type"] == "CRASHED", 60)
+    finally:
+        for automation in api.post("/automations/filter", json={}).json():
+            api.delete(f"/automations/{automation['id']}")
+
+
+def test_authentication_is_enforced(api, photos):
+    for command in (["pack", "photos", "out.h5"], ["trigger", "photos"]):
+        done = run(*command, status=1, env=os.environ | {"PREFECT_API_AUTH_STRING": "admin:wrong"})
+        assert "refused the credentials" in done.stderr and not Path("out.h5").exists()

@@ -1,0 +1,90 @@
+"""torchwrench's files, both ways against the real package, and other groups of equal-length datasets."""
+
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, flip_byte, pack
+from torchwrench.extras import hdf as torchwrench
+
+import h5press
+from h5press import H5pressError, HDFDataset
+
+ROWS = [
+    {
+        "mel": torch.ones(2, row + 1) * row,
+        "ids": np.arange(row + 1),
+        "fixed": np.ones(2, np.complex64),
+        "y": row,
+        "text": "é" * row,
+        "raw": b"ab",
+    }
+    for row in range(12)
+]
+
+
+def assert_same_values(found, expected):
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_array_equal(np.asarray(found[name]), np.asarray(value), strict=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"store_str_as_vlen": True}, {"shape_suffix": "_shape", "encoding": "utf-8"}])
+def test_we_read_theirs_and_they_read_ours(options):
+    torchwrench.pack_to_hdf(ROWS, "theirs.h5", num_workers=0, user_attrs={"a": 1}, **options).close()
+    ours = pack(ROWS, layout="padded", user_attrs={"a": 1}, **options)
+    assert ours.digest == pack(ROWS, "ragged.h5").digest == pack("theirs.h5", "converted.h5").digest
+    assert_same(list(ours), ROWS)
+    for ds in (HDFDataset("theirs.h5"), torchwrench.HDFDataset("out.h5")):
+        assert len(ds) == 12 and ds.user_attrs == {"a": 1}
+        for row in (0, 5, 11):
+            assert_same_values(ds[row], ROWS[row])
+    suffix = options.get("shape_suffix", "__shape")
+    row = HDFDataset("theirs.h5", return_added_columns=True, keep_padding=["ids"])[1]
+    assert row[f"mel{suffix}"].tolist() == [2, 2] and row["ids"].shape == (12,)
+    assert next(iter(HDFDataset("theirs.h5").loader(2, pad={"ids": -1})))["ids"].tolist() == [[0, -1], [0, 1]]
+
+
+@pytest.mark.parametrize("cast", ["as_builtin", "to_torch_or_builtin", "to_torch_or_numpy", "to_numpy_src"])
+def test_casts_mean_what_they_do_there(cast):
+    torchwrench.pack_to_hdf(ROWS, "theirs.h5", num_workers=0).close()
+    assert_same(HDFDataset("theirs.h5", cast=cast)[3], torchwrench.HDFDataset("theirs.h5", cast=cast)[3])
+
+
+def test_tuples_keep_their_order():
+    rows = [tuple(range(12))] * 2
+    torchwrench.pack_to_hdf(rows, "theirs.h5", num_workers=0).close()
+    pack(rows, layout="padded")
+    assert HDFDataset("theirs.h5")[0] == torchwrench.HDFDataset("out.h5")[0] == rows[0]
+
+
+def test_the_padded_layout_refuses_what_it_would_lose_and_can_be_verified():
+    for value, message in ((None, "holds None"), ("a\0", "NUL"), (["a"], "nested list")):
+        with pytest.raises(H5pressError, match=message):
+            pack([{"x": value}], layout="padded")
+    pack(ROWS, layout="padded", user_attrs="x" * 1_000_000)
+    flip_byte("out.h5", h5press.LazyArray("out.h5/ids").layout.offset)
+    assert [found.column for found in h5press.verify("out.h5").damage] == ["ids"]
+
+
+def test_any_group_of_equal_length_datasets():
+    with h5py.File("a.h5", "w") as file:
+        file["train/x"] = np.arange(6, dtype=">f4").reshape(3, 2)
+        file["train/meta/name"] = ["a", "é", ""]
+        file["train/pair"] = np.array([(1, b"x")] * 3, [("n", "i4"), ("s", "S1")])
+        file.create_dataset("train/ragged", (3,), h5py.vlen_dtype("i2"))[1] = [4, 5]
+        file["other"] = [1]
+    ds = HDFDataset("a.h5/train")
+    assert_same(
+        ds[1],
+        {
+            "meta/name": "é",
+            "pair": {"n": np.int32(1), "s": "x"},
+            "ragged": np.array([4, 5], "i2"),
+            "x": np.array([2, 3], "f4"),
+        },
+    )
+    assert_same(next(iter(ds.loader(3)))["x"], torch.arange(6.0).reshape(3, 2))
+    assert ds.digest is None and ds[[]]["ragged"] == []
+    with pytest.raises(H5pressError, match=r"other \(1,\).*Name a group"):
+        HDFDataset("a.h5")

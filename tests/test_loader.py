@@ -1,0 +1,188 @@
+"""ds.loader(): padding, order, ranks and resuming."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_same, pack
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from h5press import H5pressError, HDFDataset
+from h5press.datasets.order import Permutation, Steps
+
+ROWS = [{"id": row, "tokens": np.arange(1, 2 + row * 7 % 40, dtype=np.uint16)} for row in range(1003)]
+
+
+def ids(batches):
+    return [row for batch in batches for row in batch["id"].tolist()]
+
+
+@pytest.mark.parametrize("transform", [None, dict])
+def test_padding_and_lengths(transform):
+    rows = [
+        {
+            "ids": np.arange(n, dtype=np.uint16),
+            "labels": torch.ones(n).long(),
+            "mel": torch.ones(2, n).bfloat16(),
+            "n": None if n else 1,
+        }
+        for n in (2, 0)
+    ]
+    ds = pack(rows, ds_kwds={"transform": transform})
+    assert_same(
+        next(iter(ds.loader(2, pad={"ids": -1, "labels": -100, "mel": 0.5}))),
+        {
+            "ids": torch.tensor([[0, 1], [-1, -1]]),
+            "labels": torch.tensor([[1, 1], [-100, -100]]),
+            "mel": torch.tensor([[[1, 1]] * 2, [[0.5, 0.5]] * 2]).bfloat16(),
+            "n": [None, 1],
+            "ids_lengths": torch.tensor([2, 0]),
+            "labels_lengths": torch.tensor([2, 0]),
+            "mel_lengths": torch.tensor([[2, 2], [2, 0]]),
+        },
+    )
+    assert [batch["ids"].shape for batch in ds.loader(1)] == [(1, 2), (1, 0)]
+
+
+def test_tuples_get_their_lengths_at_the_end_unless_named():
+    assert_same(
+        next(iter(pack([([1, 2], 0), ([3], 1)]).loader(2))),
+        (torch.tensor([[1, 2], [3, 0]]), torch.tensor([0, 1]), torch.tensor([2, 1])),
+    )
+    pack(ROWS)
+    tokens, lengths = next(
+        iter(HDFDataset("out.h5", as_tuple=("tokens", "tokens_lengths")).loader(2, pad={"tokens": 9}))
+    )
+    assert (tokens[0].tolist(), lengths.tolist()) == ([1] + [9] * 7, [1, 8])
+
+
+def test_each_epoch_is_a_new_shuffle_that_the_seed_repeats():
+    ds = pack(ROWS)
+    loader = ds.loader(100, True, seed=1)
+    first, second = ids(loader), ids(loader)
+    assert first != second and sorted(first) == sorted(second) == list(range(1003)) and len(loader) == 11
+    loader.set_epoch(1)
+    assert ids(loader) == second and ids(ds.loader(7, True, seed=1, num_workers=2)) == first
+    torch.manual_seed(0)
+    drawn = ids(ds.loader(100, True))
+    torch.manual_seed(0)
+    assert ids(ds.loader(100, True)) == drawn != ids(ds.loader(100, True))
+    assert len(ids(ds.loader(100, drop_last=True))) == 1000
+    assert ids(ds.select([5, 3, 8]).loader(2)) == [5, 3, 8] and not list(ds.select([]).loader(2, True))
+
+
+@pytest.mark.parametrize(
+    "options", [{"batch_size": 10}, {"batch_size": 10, "bucket": "tokens"}, {"max_tokens": 200}], ids=str
+)
+def test_resuming_repeats_and_loses_no_row(options):
+    ds = pack(ROWS)
+    loader, seen = ds.loader(shuffle=True, num_workers=2, **options), []
+    for _, batch in zip(range(17), loader):
+        seen += batch["id"].tolist()
+    resumed = ds.loader(shuffle=True, **options)
+    resumed.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+    resumed.set_epoch(0)
+    assert sorted(seen + ids(resumed)) == sorted(ids(resumed)) == list(range(1003))
+    with pytest.raises(H5pressError, match=f"version='{ds.digest[:12]}'"):
+        pack(ROWS[::-1]).loader(shuffle=True, **options).load_state_dict(loader.state_dict())
+
+
+def test_buckets_and_token_budgets_waste_little():
+    ds, total = pack(ROWS), sum(len(row["tokens"]) for row in ROWS)
+    assert sum(batch["tokens"].numel() for batch in ds.loader(16, True, bucket="tokens")) < 1.05 * total
+    sizes = [batch["tokens"].numel() for batch in ds.loader(shuffle=True, max_tokens=256)]
+    assert max(sizes) <= 256 and sum(sizes) < 1.05 * total and np.mean(sizes) > 220
+    with pytest.raises(H5pressError, match="more than max_tokens"):
+        list(ds.loader(max_tokens=10))
+
+
+@settings(max_examples=300)
+@given(
+    st.integers(0, 60),
+    st.integers(0, 60),
+    st.integers(1, 9),
+    st.integers(1, 5),
+    st.booleans(),
+    st.booleans(),
+    st.booleans(),
+)
+def test_steps_cover_the_epoch(start, rows, size, ranks, even, drop_last, listed):
+    length = start + rows
+    listed &= not drop_last
+    steps = Steps(start, length, np.unique(np.r_[size:length:size, length]) if listed else size, ranks, even, drop_last)
+    taken = [[batch.tolist() for batch in steps.batches(rank, None)] for rank in range(ranks)]
+    flat = sorted(row for batches in taken for batch in batches for row in batch)
+    assert all(0 < len(batch) <= size for batches in taken for batch in batches)
+    assert not (even or drop_last) or len(set(map(len, taken))) == 1
+    wanted = list(range(start, length - (rows % (size * ranks) if drop_last else 0)))
+    can_be_even = size > 2 and rows >= 2 * ranks
+    assert (flat if can_be_even or not even else sorted(set(flat))) == wanted
+    for step in range(len(taken[0])):
+        so_far = {row for batches in taken for batch in batches[: step + 1] for row in batch}
+        assert so_far == set(range(start, steps.position_after(step + 1)))
+
+
+def test_the_constant_memory_shuffle_is_a_well_mixed_permutation():
+    length = 1_100_003
+    rows = Permutation(length, (0, 0)).slice(0, length)
+    assert_same(np.sort(rows), np.arange(length))
+    assert (
+        abs(np.corrcoef(rows, np.arange(length))[0, 1]) < 0.005 and abs(np.corrcoef(rows[1:], rows[:-1])[0, 1]) < 0.005
+    )
+    far = Permutation(10**12, (0, 1)).slice(10**11, 10**11 + 10_000)
+    assert len(set(far)) == 10_000 and 0.48 < far.mean() / 10**12 < 0.52
+
+
+RANK_SCRIPT = """
+import json, sys, torch, torch.distributed as dist, h5press
+dist.init_process_group("gloo")
+rank, found = dist.get_rank(), {}
+torch.manual_seed(rank)
+ds = h5press.HDFDataset("out.h5")
+found["ordered"] = [batch["id"].tolist() for batch in ds.loader(100)]
+found["shuffled"] = [batch["id"].tolist() for batch in ds.loader(167, True)]
+found["windows"] = len(list(h5press.WindowDataset("out.h5", "tokens", 8).loader(64, True)))
+loader = ds.loader(10, True)
+found["before"] = [batch["id"].tolist() for _, batch in zip(range(9), loader)]
+found["state"] = loader.state_dict()
+try:
+    h5press.HDFDataset("other.h5" if rank else "out.h5").loader(10)
+except h5press.H5pressError as error:
+    found["error"] = str(error)
+json.dump(found, open(f"rank{rank}.json", "w"))
+dist.destroy_process_group()
+"""
+
+
+def test_real_ranks_shard_the_rows_and_resume_with_another_number():
+    ds = pack(ROWS)
+    pack(ROWS[::-1], "other.h5")
+    Path("ranks.py").write_text(RANK_SCRIPT)
+    subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=3",
+            "ranks.py",
+        ],
+        check=True,
+    )
+    ranks = [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(3)]
+
+    def rows(name):
+        return [row for rank in ranks for batch in rank[name] for row in batch]
+
+    assert sorted(rows("ordered")) == sorted(rows("shuffled")) == list(range(1003))
+    assert len({(len(rank["shuffled"]), rank["windows"]) for rank in ranks}) == 1
+    assert all("opened different versions" in rank["error"] and rank["state"] == ranks[0]["state"] for rank in ranks)
+    alone = ds.loader(32, True)
+    alone.load_state_dict(ranks[0]["state"])
+    assert sorted(rows("before") + ids(alone)) == list(range(1003))

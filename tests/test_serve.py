@@ -1,0 +1,182 @@
+"""`h5press serve` and `h5press trigger`, with the Prefect UI in a real browser."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from helpers import background, free_port, is_gone, program, run, run_json, save_image, wait_for
+from playwright.sync_api import expect, sync_playwright
+
+import h5press
+
+SLOW = """import os, pathlib, time
+rows = range(99)
+def f(row):
+    if row > 40:
+        pathlib.Path(__file__).with_name("busy").write_text(f"{os.getpid()} {os.getppid()}")
+        time.sleep(600)
+    return row
+"""
+
+
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("served"), free_port()
+    for number in range(12):
+        save_image(folder / "photos" / ("cat", "dog")[number % 2] / f"{number}.png", number)
+    (folder / "slow.py").write_text(SLOW)
+    (folder / "photos.yaml").write_text("source: photos\noutput: photos.h5\n")
+    (folder / "slow.yaml").write_text("source: slow.py:rows\ntransform: slow.py:f\noutput: slow.h5\nnum_workers: 1\n")
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    subprocess.run([*git, "init", "-q"], check=True)
+    subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    command = [sys.executable, "-m", "h5press.cli", "serve", "photos.yaml", "slow.yaml", "--port", port]
+    with background(
+        command, folder / "log", cwd=folder, env=environment | {"PREFECT_HOME": str(folder / "home")}
+    ) as process:
+        wait_for(lambda: f"The UI is at http://127.0.0.1:{port}" in (folder / "log").read_text())
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60) as api:
+            yield SimpleNamespace(folder=folder, api=api, commit=commit, url=f"http://127.0.0.1:{port}")
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.terminate()
+        assert process.wait(60) == 0
+        wait_for(lambda: all(map(is_gone, family)), 10)
+
+
+@pytest.fixture
+def served(serving, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", f"{serving.url}/api")
+    (serving.folder / "busy").unlink(missing_ok=True)
+    return serving
+
+
+def runs_of(api, name):
+    return api.post(
+        "/flow_runs/filter", json={"deployments": {"name": {"any_": [name]}}, "sort": "EXPECTED_START_TIME_DESC"}
+    ).json()
+
+
+def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
+    summary = run_json(
+        "trigger",
+        "photos",
+        "--set",
+        "size=8",
+        "--expect-commit",
+        served.commit,
+        env=os.environ | {"GITHUB_OUTPUT": "outputs"},
+    )
+    ds = h5press.HDFDataset(served.folder / "photos.h5")
+    assert (summary["digest"], ds.attrs["commit"], ds[0, "image"].shape) == (ds.digest, served.commit, (3, 8, 8))
+    assert f"digest={ds.digest}" in Path("outputs").read_text()
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=program("chromium"), args=["--disable-background-networking"]
+        )
+        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page.route(lambda url: not url.startswith(served.url), lambda route: route.abort())
+        expect.set_options(timeout=60_000)
+        page.goto(f"{summary['url']}?tab=Task+Runs")
+        for stage in ("scan", "infer", "create", "fill", "checksum", "attributes"):
+            expect(page.get_by_role("link", name=stage, exact=True).first).to_be_visible()
+        page.goto(f"{summary['url']}?tab=Artifacts")
+        expect(page.get_by_text("scan: 12 of 12 rows").first).to_be_visible()
+        page.get_by_text("photos-report").first.click()
+        expect(page.get_by_text(ds.digest).first).to_be_visible()
+        expect(page.locator("img[src^='data:image/png']")).to_have_count(6)
+        page.goto(f"{served.url}/deployments/deployment/{runs_of(served.api, 'photos')[0]['deployment_id']}/run")
+        for name in ("size", "compression", "max_shrink"):
+            expect(page.get_by_text(h5press.Recipe.model_fields[name].description.split("`")[0]).first).to_be_visible()
+
+
+def test_failures_each_have_their_own_message(served):
+    for arguments, environment, status, message in (
+        (["photos", "--expect-commit", "0" * 40], {}, "failed", f"is at commit {served.commit}"),
+        (["fotos"], {}, "not-found", "The server has: photos, slow"),
+        (["photos"], {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}, "unreachable", "cannot be reached"),
+    ):
+        done = run("trigger", *arguments, "--json", status=1, env=os.environ | environment)
+        assert json.loads(done.stdout)["status"] == status and message in done.stderr
+    flow_id = served.api.post("/flows/", json={"name": "h5press-pack"}).json()["id"]
+    served.api.post("/deployments/", json={"name": "unserved", "flow_id": flow_id, "enforce_parameter_schema": False})
+    assert "No worker took the run" in run("trigger", "unserved", "--start-timeout", "1", status=1).stderr
+    assert runs_of(served.api, "unserved")[0]["state_type"] == "CANCELLED"
+    assert "timed out" in run("trigger", "unserved", "--timeout", "1", status=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("how", "state", "message"),
+    [
+        ("ui", "CANCELLED", "was cancelled"),
+        ("interrupt", "CANCELLED", "Interrupted"),
+        ("kill", "CRASHED", "The run crashed"),
+    ],
+)
+def test_a_run_that_is_stopped(served, how, state, message):
+    busy = served.folder / "busy"
+    with background(["h5press", "trigger", "slow"], "log") as trigger:
+        worker, flow = (
+            psutil.Process(int(pid)) for pid in wait_for(lambda: busy.exists() and busy.read_text()).split()
+        )
+        if how == "ui":
+            served.api.post(
+                f"/flow_runs/{runs_of(served.api, 'slow')[0]['id']}/set_state", json={"state": {"type": "CANCELLING"}}
+            )
+        elif how == "interrupt":
+            trigger.send_signal(signal.SIGTERM)
+        else:
+            flow.kill()
+        wait_for(lambda: is_gone(worker), 15)
+        assert trigger.wait(60) == 1
+    assert message in Path("log").read_text() and list(served.folder.glob(".slow.h5.work/spool/*.head"))
+    wait_for(lambda: runs_of(served.api, "slow")[0]["state_type"] == state)
+
+
+def test_a_schedule_fires_twice_and_picks_up_a_new_file_and_new_code(served):
+    Path("data").mkdir()
+    np.save("data/a.npy", 1)
+    Path("steps.py").write_text("def f(row): return 1")
+    Path("growing.yaml").write_text(
+        "source: data\noutput: out.h5\ntransform: steps.py:f\nschedule: 2s\nverify_schedule: 20s\ntimezone: Europe/Paris"
+    )
+
+    def completed(flow):
+        chosen = {
+            "flows": {"name": {"any_": [flow]}},
+            "deployments": {"name": {"any_": ["growing"]}},
+            "flow_runs": {"state": {"type": {"any_": ["COMPLETED"]}}},
+        }
+        return served.api.post("/flow_runs/filter", json={**chosen, "sort": "START_TIME_ASC"}).json()
+
+    with background(["h5press", "serve", "growing.yaml"], "log") as process:
+        wait_for(lambda: completed("h5press-pack"))
+        np.save("data/b.npy", 2)
+        Path("steps.py").write_text("def f(row): return 2")
+        wait_for(
+            lambda: (
+                list(h5press.HDFDataset("out.h5")) == [2, 2]
+                and completed("h5press-verify")
+                and completed("h5press-pack")[1:]
+            )
+        )
+        process.terminate()
+        process.wait(60)
+    runs = completed("h5press-pack")
+    assert all(earlier["end_time"] <= later["start_time"] for earlier, later in zip(runs, runs[1:]))
+    assert any(found["state_name"] == "Skipped" for found in runs_of(served.api, "growing"))
+
+
+@pytest.mark.parametrize("line", ["schedule: whenever", "schedule: 1h\ntimezone: Mars/Base"])
+def test_a_bad_schedule_is_refused_before_anything_starts(line):
+    Path("r.yaml").write_text(f"source: a\noutput: b.h5\n{line}")
+    assert "is not a schedule" in run("serve", "r.yaml", status=2).stderr

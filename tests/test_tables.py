@@ -1,0 +1,196 @@
+"""CSV, JSON Lines and Parquet, as people save them."""
+
+import csv
+import datetime
+import gzip
+import json
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import zstandard
+from helpers import assert_same, pack, save_image
+from PIL import Image
+
+from h5press import H5pressError
+
+CLEAN = 'name,score,day,ok\n"Zoë, B",1.5,2020-03-04,true\nAl,NA,2021-11-30,false\nBo,-2,2020-01-02,true\n'
+EXPECTED = [
+    {"name": "Zoë, B", "score": 1.5, "day": datetime.date(2020, 3, 4), "ok": True},
+    {"name": "Al", "score": None, "day": datetime.date(2021, 11, 30), "ok": False},
+    {"name": "Bo", "score": -2.0, "day": datetime.date(2020, 1, 2), "ok": True},
+]
+SEMICOLONS = CLEAN.replace(",", ";").replace("Zoë;", "Zoë,")
+
+
+def table(text, name="t.csv", **options):
+    Path(name).write_bytes(text.encode())
+    return pack(name, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        SEMICOLONS,
+        "sep=;\n" + SEMICOLONS.replace("1.5", "1,5"),
+        SEMICOLONS.replace(";", "\t"),
+        SEMICOLONS.replace(";", "; "),
+        "Survey of 2020\n\n" + CLEAN,
+        "Survey,,,\nExported,today,,\n,,,\n" + CLEAN,
+        CLEAN.replace("\n", "\n\n") + "  \n,,,\n",
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("true", "TRUE"),
+        CLEAN.replace("2020-03-04", "04/03/2020").replace("2021-11-30", "30/11/2021").replace("2020-01-02", "2/1/2020"),
+        CLEAN.replace("2020-03-04", "4 Mar 2020")
+        .replace("2021-11-30", "30 Nov 2021")
+        .replace("2020-01-02", "2 Jan 2020"),
+    ],
+)
+def test_a_table_as_people_save_it(text):
+    assert_same(list(table(text)), EXPECTED)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["007", "1e5", "12"], ["007", "1e5", "12"]),
+        (["9007199254740993123", "1"], [9007199254740993123, 1]),
+        (["9007199254740993123", "0.5"], ["9007199254740993123", "0.5"]),
+        (["9" * 25, "1"], ["9" * 25, "1"]),
+        (["NA", "3"], [None, 3]),
+        (["NA", "DE", ""], ["NA", "DE", ""]),
+        (["03/04/2020"], ["03/04/2020"]),
+        (["1_000", "2"], ["1_000", "2"]),
+        (['"1,2"', '"3,4"'], ["1,2", "3,4"]),
+        (['"1\n2"', "3"], ["1\n2", "3"]),
+    ],
+)
+def test_cells_are_typed_only_where_nothing_is_lost(cells, expected):
+    assert_same([row["cell"] for row in table("n,cell\n" + "".join(f"1,{cell}\n" for cell in cells))], expected)
+
+
+def test_one_float_far_down_makes_a_float_column():
+    assert_same(table("x\n" + "1\n" * 200_000 + "1.5\n")[-2:, "x"], np.array([1, 1.5]))
+
+
+@pytest.mark.parametrize("text", ["a.jpg,cat\nb.jpg,dog\n", "hello,spam\nbye,spam\n", "5,x\n7,y\n"])
+def test_a_first_row_of_data_is_not_taken_for_names(text):
+    ds = table(text)
+    assert (len(ds), ds.column_names) == (2, ("column0", "column1"))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n1,2\n\n3,4\n5\n6,7\n", r"t.csv, line 5 \(row 2\): it has 1 cells"),
+        ('a,b\n1,2\n3,"open\n4,5\n', "line 3: a quote is not closed"),
+        ("country,2019,2020\nDE,1,2\nFR,3,5\n", "could be column names or data"),
+        ("text\nhi, you\nbye, now\n", "put quotes around"),
+        ("a;b\n1,234;x\n", "decimals or thousands"),
+        ("a,a\n1,2\n", "two columns named 'a'"),
+        ("a,b\n", "has no rows"),
+        ("", "is empty"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_is_named(text, message):
+    with pytest.raises(H5pressError, match=message):
+        table(text)
+
+
+def test_another_encoding_is_named_and_can_be_given():
+    Path("t.csv").write_bytes(CLEAN.encode("cp1252"))
+    with pytest.raises(H5pressError, match="encoding=cp1252"):
+        pack("t.csv")
+    assert_same(list(pack("t.csv", encoding="cp1252")), EXPECTED)
+
+
+def test_a_glob_of_compressed_files():
+    Path("part2.CSV.gz").write_bytes(gzip.compress(b"a,b\n1,x\n"))
+    Path("part10.csv.zst").write_bytes(zstandard.compress(b"B,A\ny,2.5\n"))
+    assert list(pack("part*")) == [{"a": 1.0, "b": "x"}, {"a": 2.5, "b": "y"}]
+    Path("part2.CSV.gz").write_bytes(gzip.compress(b"a,b\n1,x\n")[:-9])
+    with pytest.raises(H5pressError, match="cannot be decompressed"):
+        pack("part*")
+
+
+def test_cells_that_point_at_files():
+    pixels = save_image("data/img/a.png", 0, (8, 8))
+    mask = Image.fromarray(np.repeat(np.array([[0, 0, 0, 0, 7, 7, 7, 7]], np.uint8), 8, axis=0), "P")
+    mask.putpalette(range(255))
+    mask.save("data/mask.png")
+    soundfile.write("data/a.wav", np.zeros(5), 8000)
+    np.save("data/a.npy", np.arange(3))
+    text = "File,seg,wav,feat,species\nimg\\a.png,mask.png,a.wav,a.npy,10\n\n img/a.png ,mask.png,a.wav,a.npy,9\n"
+    columns = {"file": "image", "seg": "mask", "wav": "audio", "feat": "npy", "species": "class"}
+    ds = table(text, "data/t.csv", columns=columns)
+    assert ds.classes == ["9", "10"] and ds["species"].tolist() == [1, 0]
+    assert_same(ds[1, "file"].numpy(), pixels.transpose(2, 0, 1))
+    assert (ds[0, "wav"].shape, ds[0, "sample_rate"], ds[0, "feat"].tolist()) == ((1, 5), 8000, [0, 1, 2])
+    assert table(text, columns=columns, root="data", size=4)[0, "seg"].tolist() == [[0, 0, 7, 7]] * 4
+    with pytest.raises(
+        H5pressError, match=r"t.csv, line 4 \(row 1\): column 'file': there is no file .*/data/img/b.png"
+    ):
+        table(text.replace("/a.png", "/b.png"), "data/t.csv", columns=columns)
+    with pytest.raises(H5pressError, match="Did you mean 'species'"):
+        pack("data/t.csv", columns={"specis": "class"})
+
+
+def test_json_lines():
+    text = '{"n": 1, "ids": [1, 2], "meta": {"a": 1}}\r\n\n{"n": 2.5, "ids": [], "meta": {"b": [2]}, "late": "2020-01-01"}\n'
+    assert_same(
+        list(table(text, "t.jsonl")),
+        [
+            {"n": 1.0, "ids": np.array([1, 2]), "meta": {"a": 1}, "late": None},
+            {"n": 2.5, "ids": np.array([], np.int64), "meta": {"b": [2]}, "late": "2020-01-01"},
+        ],
+    )
+    with pytest.raises(H5pressError, match=r"line 4 .*not valid JSON"):
+        table(text + "{oops\n", "t.jsonl")
+    assert len(pack("t.jsonl", max_errors=1, select=["n"])) == 2
+    with pytest.raises(H5pressError, match=r"line 4 .*'n' is str, but float64 in t.jsonl, line 3"):
+        table(text + '{"n": "x"}', "t.jsonl")
+
+
+def test_parquet_keeps_dtypes_and_can_hold_images():
+    pixels = save_image("a.png", 0)
+    columns = {
+        "small": pa.array([1, None], pa.int8()),
+        "vector": pa.array([[0.5], [1, 2]], pa.list_(pa.float32())),
+        "when": pa.array([0, 1000], pa.timestamp("ns")),
+        "image": [{"bytes": Path("a.png").read_bytes(), "path": "x"}, {"bytes": None, "path": "a.png"}],
+    }
+    pq.write_table(pa.table(columns), "t.parquet")
+    ds = pack("t.parquet", columns={"image": "image"})
+    assert_same(ds["small"], [np.int8(1), None])
+    assert_same(ds[1, "vector"], np.array([1, 2], np.float32))
+    assert ds[1, "when"] == datetime.datetime(1970, 1, 1, microsecond=1)
+    assert all(np.array_equal(image, pixels.transpose(2, 0, 1)) for image in ds["image"])
+
+
+def test_the_tables_of_the_corpus(corpus):
+    folder = corpus / "tables"
+    for name, delimiter in (("penguins_raw.csv", ","), ("deepweeds_labels.csv", ","), ("uninum_codes.tsv", "\t")):
+        with open(folder / name, newline="", encoding="utf-8") as file:
+            typed = list(csv.DictReader(file, delimiter=delimiter))
+        ds = pack(folder / name)
+        assert len(ds) == len(typed) and list(ds.column_names) == list(typed[0])
+        for row, cells in zip(ds, typed):
+            for value, cell in zip(row.values(), cells.values()):
+                assert (
+                    cell in ("NA", "")
+                    if value is None
+                    else value == float(cell)
+                    if type(value) is float
+                    else str(value) == cell
+                )
+    assert pack(folder / "penguins_raw.csv")["Body Mass (g)"][2:4] == [3250, None]
+    numerals = pack(folder / "uninum_hin.tsv")
+    assert len(numerals) == 110 and numerals["column0"].max() > 2**31
+    lines = (folder / "gsm8k_test.jsonl").read_text().splitlines()
+    assert list(pack(folder / "gsm8k_test.jsonl")) == list(map(json.loads, lines))
