@@ -1,13 +1,16 @@
 """The graphs. A flow's body names its tasks and nothing else."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
+from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 
 from h5press.api.verify import Verification
+from h5press.errors import CancelledError
 from h5press.flows.notifications import notify_failure
 from h5press.flows.runs import flow_job
 from h5press.flows.server import connected
@@ -24,13 +27,18 @@ class _SelfServingFlow(Flow[P, R]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with connected():
-            return super().__call__(*args, **kwargs)
+            try:
+                return super().__call__(*args, **kwargs)
+            except Abort as abort:
+                raise CancelledError(str(abort)) from None
 
 
 def _run_name() -> str:
     """The dataset's name. Prefect refuses some characters in one."""
     given = flow_run.parameters["recipe"]
     options = given.given() if isinstance(given, Recipe) else given
+    with suppress(ValueError, OSError):  # the run itself reports a recipe that cannot be read
+        options = Recipe.of(options).resolved().given()
     name = Path(options.get("output") or options.get("file") or "pack").stem
     return "".join(c if c.isprintable() and c not in "/%&><{}" else "_" for c in name)
 

@@ -13,7 +13,7 @@ from prefect import get_client, get_run_logger
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.context import FlowRunContext
-from prefect.exceptions import ObjectNotFound
+from prefect.exceptions import Abort, ObjectNotFound
 from prefect.states import Cancelled
 
 from h5press.errors import CancelledError
@@ -64,7 +64,7 @@ def _watching_for_cancel(run: FlowRun) -> Iterator[threading.Event]:
     except CancelledError as error:
         with get_client(sync_client=True) as client:
             client.set_flow_run_state(run.id, Cancelled(message=str(error)), force=True)
-        raise
+        raise Abort(str(error)) from error  # after any other exception, Prefect would make the run Failed
     finally:
         finished.set()
 

@@ -1,5 +1,6 @@
 """Starts a deployment's run, and follows it to its end."""
 
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -93,8 +94,8 @@ def trigger(
             raise RunError(status, f"The run {verb}: {cause}", url)
         chosen: Any = {"flow_run_id": {"any_": [run.id]}}
         artifacts = client.read_artifacts(artifact_filter=ArtifactFilter(**chosen))
-        summary: Any = next((found.data for found in artifacts if found.description == SUMMARY_DESCRIPTION), {})
-        return {**summary, "status": "completed", "url": url}
+        summary: Any = next((found.data for found in artifacts if found.description == SUMMARY_DESCRIPTION), "{}")
+        return {**json.loads(summary), "status": "completed", "url": url}
 
 
 def _cancel(client: SyncPrefectClient, run_id: UUID) -> None:
@@ -126,7 +127,7 @@ def _follow(
                 if line.id not in relayed
             ]:
                 relayed.update(line.id for line in fresh)
-                for line in fresh:
+                for line in (line for line in fresh if not line.message.startswith("Finished in state")):
                     say(line.message.partition("Traceback (most recent call last)")[0].rstrip())
             heard = time.monotonic()
         except httpx.TransportError:
