@@ -12,8 +12,8 @@ from h5press.datasets.loader import Loader
 
 def options():
     yield "## Recipe options\n"
-    yield "Each is a YAML key, a keyword of `pack_to_hdf` and `Recipe`, and a flag such as `--max-errors`. A flag takes a"
-    yield "mapping as `a=1,b=2` and a list as `a,b`, or either as YAML.\n"
+    yield "Each is a YAML key, a keyword of `pack_to_hdf` and `Recipe`, and a flag such as `--max-errors`."
+    yield "A flag takes a mapping as `a=1,b=2` and a list as `a,b`, or either as YAML.\n"
     yield "| Option | Default | Meaning |\n|---|---|---|"
     for name, field in h5press.Recipe.model_fields.items():
         yield f"| `{name}` | {'' if field.default in (None, False) else f'`{field.default}`'} | {field.description} |"

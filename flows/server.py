@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from typing import Any
 
 from h5press.errors import H5pressError, RecipeError
 
@@ -104,7 +105,7 @@ def connected(port: int | None = None, meanwhile: Callable[[], object] = lambda:
         stack.callback(_current.reset, _current.set(server))
         meanwhile()
         server.wait_until_ready()
-        updates = {settings.PREFECT_API_URL: f"{server.address}/api", settings.PREFECT_API_KEY: None}
+        updates: Any = {settings.PREFECT_API_URL: f"{server.address}/api", settings.PREFECT_API_KEY: None}
         stack.enter_context(settings.temporary_settings({**updates, settings.PREFECT_API_AUTH_STRING: server.password}))
         from h5press.flows.prefect_internals import wait_until_recorded
 

@@ -34,7 +34,7 @@ def parse_schedule(text: str, timezone: str) -> Schedule:
             schedule = Interval(float(interval[1]) * _UNITS[(interval[2] or "s")[0]], timezone=timezone)
         else:
             schedule = Cron(text.strip(), timezone=timezone)
-        RunnerDeployment(name="check", schedules=[schedule])  # type: ignore[list-item]
+        graphs.pack.to_deployment("check", schedule=schedule)
     except (ValueError, KeyError) as error:
         cause = next((line.strip() for line in str(error).splitlines() if "error," in line.lower()), str(error))
         raise RecipeError(
@@ -80,7 +80,9 @@ def ensure_crash_automation(silence: datetime.timedelta | None = None) -> None:
         posture=Posture.Proactive,
         within=silence or datetime.timedelta(seconds=3 * heartbeat),
     )
-    action = ChangeFlowRunState(state=StateType.CRASHED, message="It stopped sending heartbeats.")
+    action = ChangeFlowRunState(
+        name="Crashed", state=StateType.CRASHED, force=False, message="It stopped sending heartbeats."
+    )
     Automation(name=_AUTOMATION, trigger=trigger, actions=[action]).create()
 
 

@@ -143,7 +143,7 @@ def _follow(
         )  # one more look, for the last lines
         is_queued = run.state_name == "AwaitingConcurrencySlot"
         if run.state_type == StateType.SCHEDULED and not is_queued and waited > start_timeout:
-            message = f"No worker took the run within {start_timeout:g} s. Is `h5press serve`, or a worker for its pool, running?"
+            message = f"No worker took the run within {start_timeout:g} s. Is `h5press serve` or a worker running?"
             raise RunError("no-worker", message, url)
         if not ended and timeout is not None and waited > timeout:
             raise RunError(

@@ -1,6 +1,7 @@
 """What differs between two packs: their columns, and their rows by key."""
 
 import os
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -100,10 +101,8 @@ def _row_hashes(table: Table, types: dict[str, ValueType | None]) -> Array:
     for name, common in types.items():
         for rows in row_blocks(table.schema.columns[name]):
             cells = table.read([name], rows)[0]
-            try:
+            with suppress(DataError):  # it then differs, which is true
                 cells = convert(cells, common or cells.type)
-            except DataError:
-                pass  # it then differs, which is true
             data, bounds = cells.values.view(np.uint8).data, (cells.offsets() * cells.values.itemsize).tolist()
             mixed = np.array([xxh3_64_intdigest(data[a:b]) for a, b in zip(bounds, bounds[1:])], np.uint64)
             for sizes in (*cells.shape_table().T, cells.mask()):

@@ -171,7 +171,7 @@ def summary_section(summary: dict[str, Any]) -> Section:
     rows = [
         [
             "rows",
-            f"{summary['rows']:,} ({summary['evaluated']:,} {verb}evaluated, {summary['reused']:,} reused, {summary['skipped']:,} skipped)",
+            "{rows:,} ({evaluated:,} {0}evaluated, {reused:,} reused, {skipped:,} skipped)".format(verb, **summary),
         ],
         *([["size", size_text(summary["bytes"])], ["digest", summary["digest"]]] if summary["digest"] else []),
         [

@@ -45,7 +45,8 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name, given in vars(arguments).items():
         for text in ([given] if isinstance(given, bool) else given) if name in Recipe.model_fields else ():
-            value, before = text if isinstance(text, bool) else parse_value(name, text), options.get(name)
+            value: Any = text if isinstance(text, bool) else parse_value(name, text)
+            before: Any = options.get(name)
             merges = isinstance(value, dict | list) and type(before) is type(value)
             options[name] = value if not merges else {**before, **value} if isinstance(before, dict) else before + value
     return options
@@ -76,7 +77,8 @@ def build_parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="Print the result as JSON.")
         return added
 
-    usage = "h5press pack SOURCE OUTPUT [options]\n       h5press pack RECIPE.yaml [options]\n       h5press pack OUTPUT --arrays NAME=PATH,..."
+    forms = ("SOURCE OUTPUT [options]", "RECIPE.yaml [options]", "OUTPUT --arrays NAME=PATH,...")
+    usage = "\n       ".join(f"h5press pack {form}" for form in forms)
     pack = command("pack", "Pack a dataset, or bring its pack up to date.", usage=usage)
     pack.add_argument("paths", nargs="+", metavar="SOURCE", help=Recipe.model_fields["source"].description)
     _add_recipe_flags(pack)

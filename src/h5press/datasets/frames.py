@@ -54,7 +54,7 @@ class ReMatcher:
 
 @dataclass
 class Domain:
-    """One kind of frame. `crop` is the window of each stored `(A, B)` layer to read: two slices, or two (start, stop)."""
+    """One kind of frame. `crop` is the window to read of each stored layer: two slices, or two (start, stop)."""
 
     matcher: Any
     transform: Callable[[torch.Tensor], torch.Tensor] | None = None

@@ -68,7 +68,7 @@ def bucket(
             batches.append(pool[done : done + size])
             done += size
         if generator:
-            generator.shuffle(batches)  # type: ignore[arg-type]
+            generator.shuffle(batches)
         result[start : start + pool_size] = np.concatenate(batches)
         sizes.append(np.array(list(map(len, batches))))
     return result, np.cumsum(np.concatenate(sizes)) if sizes else np.zeros(0, np.int64)

@@ -215,7 +215,7 @@ class HDFDataset(Dataset[Any]):
             if len(index) != 2:
                 raise IndexError("an index is rows, columns, or both: ds[rows, columns]")
             index, columns = index
-        if type(index) is not int and (getattr(index, "ndim", 0) or not hasattr(index, "__index__")):
+        if type(index) is not int and (getattr(index, "ndim", 0) > 0 or not hasattr(index, "__index__")):
             return view.columns(self._stored_rows(self._positions(index)), columns)
         row, length = operator.index(index), len(self)
         if not -length <= row < length:

@@ -111,7 +111,7 @@ def open(filename: StrPath, datapath: str, distaxes: Axes = "all") -> Any:
 def load(array_or_tree: Any) -> Any:
     """Reads an array or a tree into the workers' memory, in parallel, and waits until it is there."""
     is_tree = isinstance(array_or_tree, ArrayTree)
-    loaded = dask.persist(*(array_or_tree.leaves.values() if is_tree else [array_or_tree]))
+    loaded = dask.base.persist(*(array_or_tree.leaves.values() if is_tree else [array_or_tree]))
     if _client():
         for future in distributed.wait(loaded).done:
             if future.status == "error":

@@ -10,7 +10,7 @@ from h5press.errors import DataError
 from h5press.format.types import MOST_VALUE_BYTES
 from h5press.storage.files import Array
 
-SUFFIXES = frozenset([".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64"])
+SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64"}
 _BLOCK_FRAMES = 1 << 20
 _UNKNOWN_FRAMES = 2**62
 

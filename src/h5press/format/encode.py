@@ -80,7 +80,7 @@ def _encode_one_kind(values: list[Any], kind: type) -> Cells | None:
         dtypes = set(map(_DTYPE, values))
         if len(dtypes) == 1 and values[0].dtype.kind in "biufc":
             return _from_arrays(number_type("array", dtypes.pop(), values[0].ndim), values)
-    elif issubclass(kind, np.bool_ | np.inexact | np.integer) and kind is not np.timedelta64:
+    elif issubclass(kind, np.generic) and np.dtype(kind).kind in "biufc":
         return encode(np.array(values, kind))
     return None
 

@@ -34,7 +34,7 @@ def find_version(path: StrPath, digest: str) -> FileRef:
     """The current or a kept version whose digest starts with `digest`."""
     current = FileRef.to(path)
     known = []
-    for kept in [current.path, *kept_versions(Path(current.path))]:
+    for kept in [Path(current.path), *kept_versions(Path(current.path))]:
         try:
             ref = shared_ref(current.path, FileRef.to(kept).identity)
             known.append(open_pack(ref).digest or "")

@@ -17,9 +17,8 @@ BARE_COLUMN = "value"
 @cache
 def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     """A stand-in for the user's class, which the file does not name. It pickles without being importable."""
-    kind: Any = namedtuple(name, fields, rename=True)  # type: ignore[misc]
-    kind.__reduce__ = lambda row: (_rebuild_named_tuple, (name, fields, tuple(row)))
-    return kind
+    reduce: Callable[[Any], Any] = lambda row: (_rebuild_named_tuple, (name, fields, tuple(row)))  # noqa: E731
+    return type(name, (namedtuple(name, fields, rename=True),), {"__slots__": (), "__reduce__": reduce})
 
 
 def _rebuild_named_tuple(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
@@ -122,7 +121,7 @@ class Structure:
         def flatten(item: Any) -> Sequence[Any]:
             if type(item) is usual and len(item) == count:
                 try:
-                    return pick(item)  # type: ignore[no-any-return]
+                    return pick(item)
                 except KeyError:
                     pass
             return list(self._leaves(item, ""))

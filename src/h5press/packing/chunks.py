@@ -16,7 +16,7 @@ from h5press.storage.files import Array
 
 
 class Cut(NamedTuple):
-    """A block of a dataset in a worker's file: ready chunks of these `sizes`, or else plain values for h5py to filter."""
+    """A block of a dataset in a worker's file: ready chunks of these `sizes`, or values for h5py to filter."""
 
     path: str
     corner: tuple[int, ...]

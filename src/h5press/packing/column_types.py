@@ -42,7 +42,7 @@ class ColumnTypes:
             widest = min(math.prod(profile.high), profile.size) * profile.type.storage.itemsize
             if widest > MOST_VALUE_BYTES and not self._source.volumes:
                 raise DataError(
-                    f"{self._source.locate(piece.covers.start)}, or a row soon after it: column {name!r} is larger than "
+                    f"{self._source.locate(piece.covers.start)}, or a later row: column {name!r} is larger than "
                     f"{MOST_VALUE_BYTES >> 30} GiB. Cut it into rows, or pack it as a volume with `arrays`."
                 )
 
@@ -58,7 +58,7 @@ class ColumnTypes:
             ) from None
 
     def has_lost_detail(self, pieces: list[Piece]) -> bool:
-        """Lists that were made floats by an earlier run cannot become nested values as a clean pack would write them."""
+        """Lists that an earlier run made floats cannot become the nested values that a clean pack would write."""
         nested = [name for name in self.first_inputs if self.type_of(name) == NESTED]
         profiles = [piece.profiles[name] for piece in pieces if piece.structure for name in nested]
         return any(p.type.is_number and set(p.seen) - {EMPTY} != {p.type} and p.missing < p.count for p in profiles)

@@ -127,7 +127,7 @@ class Dispatcher:
 
 
 def _through_devices(job: Job, spool: Spool, results: Iterator[Result]) -> Iterator[Result]:
-    """Passes decoded rows to whichever device is free. Decoding waits while all are busy, which bounds the disk used."""
+    """Passes decoded rows to a free device. Decoding waits while all are busy, which bounds the disk used."""
     devices = job.device_workers
     free: queue.SimpleQueue[int] = queue.SimpleQueue()
     for number in range(len(devices)):

@@ -24,7 +24,7 @@ from h5press.packing.pieces import Piece, Spool, new_name
 from h5press.packing.pipeline import Task
 from h5press.packing.stores import PieceReader
 from h5press.sources.base import PIECE_BYTES, Volume, cut_by_size
-from h5press.storage.files import write_exactly
+from h5press.storage.files import Array, write_exactly
 from h5press.storage.publish import writing_hdf5
 
 _MOST_PIECES = 32  # each holds a descriptor while its range is filled
@@ -87,50 +87,58 @@ class Full:
     receipts: list[Receipts]
 
 
+class _RangeWriter:
+    """Writes one range's streams: to the draft, or as chunks to a buffer for the one writer of chunks."""
+
+    def __init__(self, destination: Destination, reader: PieceReader, descriptor: int) -> None:
+        self._destination, self._reader, self._descriptor = destination, reader, descriptor
+        self.receipts: Receipts = {}
+        self.cuts: list[Cut] = []
+        self.chunk_bytes = io.BytesIO()
+
+    def write_column(self, name: str, parts: list[Part], tails: list[Part]) -> None:
+        column = self._destination.columns[name]
+        loaded = [(part, self._reader.cells(part.piece, name)) for part in (*parts, *tails)]
+        for role in column.streams:
+            start, stop = self._destination.owned(name, role, parts)
+            receipts, owned = self.receipts.setdefault((name, role), []), []
+            for part, cells in loaded:
+                (first, last), data = part.span(column, role), Column.stream_bytes(role, cells, part.row, part.element)
+                if len(receipts) < len(parts):
+                    known = self._reader.known_hash(part.piece, name) if role == "values" else None
+                    receipts.append(Receipt(first, last, known or xxh3_128_hexdigest(data.data)))
+                if max(first, start) < min(last, stop):
+                    owned.append((max(first, start), data[max(start - first, 0) : stop - first]))
+            self._write_stream(column, role, owned)
+
+    def _write_stream(self, column: Column, role: str, blocks: list[tuple[int, Array]]) -> None:
+        destination = self._destination
+        target, volume = destination.targets[column.name][role], destination.volumes.get(column.name)
+        if target.offset is None and len(blocks) > 1 and not volume:
+            blocks = [(blocks[0][0], np.concatenate([data for _, data in blocks]))]
+        for position, data in blocks:
+            if target.offset is None:
+                self.cuts.append(cut_block(data, position, column.streams[role], target, volume, self.chunk_bytes))
+                continue
+            if destination.shared:
+                os.stat(destination.path)  # a straggler stops here once the draft has been published
+            write_exactly(self._descriptor, target.offset + position, data)
+
+
 def fill_range(handle: Handle, spool: Spool, destination: Destination, task: Range) -> Filled:
-    reader, receipts, cuts, chunk_bytes = PieceReader(handle, spool), Receipts(), [], io.BytesIO()
-    first = next(iter(task.parts.values()))[0].piece
+    reader, first = PieceReader(handle, spool), next(iter(task.parts.values()))[0].piece
     if first.store == "unevaluated":
         reader.evaluate(first, task.model._replace(start=first.covers.start, stop=first.covers.stop, trace=task.trace))
     with open(destination.path, "r+b", buffering=0) as file:
+        writer = _RangeWriter(destination, reader, file.fileno())
         for name, parts in task.parts.items():
-            column, every = destination.columns[name], [*parts, *task.tails.get(name, ())]
-            cells = [reader.cells(part.piece, name) for part in every]
-            for role, stream in column.streams.items():
-                blocks = [
-                    (p.span(column, role), Column.stream_bytes(role, c, p.row, p.element)) for p, c in zip(every, cells)
-                ]
-                receipts[name, role] = [
-                    Receipt(
-                        *span,
-                        (role == "values" and reader.known_hash(part.piece, name)) or xxh3_128_hexdigest(data.data),
-                    )
-                    for part, (span, data) in zip(parts, blocks)
-                ]
-                (start, stop), target = destination.owned(name, role, parts), destination.targets[name][role]
-                owned = [
-                    (max(a, start), data[max(start - a, 0) : stop - a])
-                    for (a, b), data in blocks
-                    if max(a, start) < min(b, stop)
-                ]
-                if target.offset is not None:
-                    for position, data in owned:
-                        if destination.shared:
-                            os.stat(destination.path)  # a straggler stops here once the draft has been published
-                        write_exactly(file.fileno(), target.offset + position, data)
-                    continue
-                if len(owned) > 1 and name not in destination.volumes:
-                    owned = [(start, np.concatenate([data for _, data in owned]))]
-                cuts += [
-                    cut_block(data, at, stream, target, destination.volumes.get(name), chunk_bytes)
-                    for at, data in owned
-                ]
+            writer.write_column(name, parts, task.tails.get(name, []))
         if destination.shared:
             os.fsync(file.fileno())
-    chunk_file = handle.folder / f"{new_name()}.chunks" if cuts else None
+    chunk_file = handle.folder / f"{new_name()}.chunks" if writer.cuts else None
     if chunk_file:
-        chunk_file.write_bytes(chunk_bytes.getbuffer())
-    return Filled(task.number, receipts, chunk_file, cuts, reader.warnings)
+        chunk_file.write_bytes(writer.chunk_bytes.getbuffer())
+    return Filled(task.number, writer.receipts, chunk_file, writer.cuts, reader.warnings)
 
 
 def _cut_ranges(pieces: list[Piece], workers: int) -> list[list[Piece]]:

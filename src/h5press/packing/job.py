@@ -130,6 +130,10 @@ class Job:
         if self.cancelled.is_set():
             raise CancelledError("The run was cancelled.")
 
+    def wait_in_queue(self) -> None:
+        self.warn([f"Waiting for another run that is writing {shown_path(str(self.output))}."])
+        self.check_cancelled()
+
     def note(self, message: str) -> None:
         """For the log and the summary."""
         if message not in self.notes:
@@ -144,7 +148,7 @@ class Job:
 
     def finish(self, rows: int, digest: str | None, **counts: Any) -> Summary:
         size = self.output.stat().st_size if self.output.exists() else 0
-        before = self.previous and self.previous.digest
+        before = self.previous.digest if self.previous else None
         self.summary = Summary(
             str(self.output),
             rows,
@@ -212,8 +216,7 @@ def open_job(
         job.cancelled = cancelled or job.cancelled
         _check_output(job)
         job.output.parent.mkdir(parents=True, exist_ok=True)
-        waiting = f"Waiting for another run that is writing {shown_path(str(job.output))}."
-        stack.enter_context(locked(job.output, lambda: (job.warn([waiting]), job.check_cancelled())[1]))
+        stack.enter_context(locked(job.output, job.wait_in_queue))
         _check_output(job)
         stack.callback(_clean_up, job)
         _prepare_folders(job)

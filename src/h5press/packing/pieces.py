@@ -121,7 +121,7 @@ class Spool:
 
     def write(self, group: Group, name: str | None = None, values: bool = True) -> Piece:
         name = name or new_name()
-        columns, offset = {}, 0
+        columns, offset = dict[str, list[Any]](), 0
         profiles = {column: cells.profile() for column, cells in group.cells.items()}
         for column, cells in group.cells.items():
             hashed = xxh3_128_hexdigest(cells.values.view(np.uint8).data)

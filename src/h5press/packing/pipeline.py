@@ -34,7 +34,7 @@ from h5press.storage.files import Array
 
 _GROUP_BYTES, _GROUP_SECONDS = 4 << 20, 0.25
 _MOST_ITEMS, _MOST_COLUMN_ROWS = 512, 32768
-_SEVERAL = (GeneratorType, map, filter, type(iter([])))
+_SEVERAL: tuple[type, ...] = (GeneratorType, map, filter, type(iter([])))
 _seeded = threading.RLock()  # the generators are global, and a Dask worker has several threads
 
 

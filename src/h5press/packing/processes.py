@@ -12,7 +12,7 @@ import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from h5press.sources.seeding import seed_everything
 
@@ -48,7 +48,7 @@ class ProcessPool(ProcessPoolExecutor):
 
             context = get_context("loky")
         self._recorder = _RecordingContext(context)
-        super().__init__(count, self._recorder, _start_worker, (os.getpid(), fork, threads_each))  # type: ignore[arg-type]
+        super().__init__(count, cast(Any, self._recorder), _start_worker, (os.getpid(), fork, threads_each))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads; ours are idle, as DataLoader's are
             for _ in range(count):

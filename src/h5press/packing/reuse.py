@@ -101,9 +101,12 @@ def _check_same_source(job: Job, previous: Table, ledger: Array | None, current:
     """A source that has moved is known by its content."""
     if (previous.manifest["source"], previous.manifest["source_kind"]) == (source_name(job), job.source.kind):
         return
-    if ledger is not None and current is not None:
-        if 2 * int((_lookup(current["fingerprint"], ledger["fingerprint"]) >= 0).sum()) >= len(ledger):
-            return
+    if (
+        ledger is not None
+        and current is not None
+        and (_lookup(current["fingerprint"], ledger["fingerprint"]) >= 0).mean() >= 0.5
+    ):
+        return
     raise OutputExistsError(
         f"{shown_path(str(job.output))} is a pack of {previous.manifest['source']}, not of {source_name(job)}. "
         "To replace it, pass --exists overwrite."
@@ -145,7 +148,7 @@ def plan_reuse(job: Job, spool: Spool, survey: Array | None, rule: dict[str, str
     usable = survey is not None or job.resumable
     spooled = list((spool if usable else replace(spool, rule="")).recover(discard=not job.recipe.dry_run))
     try:
-        before = previous and previous.ledger()
+        before = previous.ledger() if previous else None
     except FileError:
         before = None
     stores = [_Store(before, None)] if before is not None else []

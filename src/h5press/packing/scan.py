@@ -85,7 +85,8 @@ class _Scan:
         if plan.pieces and self._survey is not None:
             self._spot_check(plan)
         if job.recipe.dry_run:
-            return self._report_plan(plan)
+            self._report_plan(plan)
+            return None
         if job.pipeline.is_empty and (described := source.spans()):
             structure, spans = described
             self._pieces = [Piece(Coverage(a, b), structure, found, "source", first_row=a) for a, b, found in spans]

@@ -173,7 +173,8 @@ def transform_batches(group: Group, function: Callable[[Any], Any], batch_size: 
         structure = structure or Structure.of(result)
         columns = structure.flatten(result)
         lengths = {
-            len(c) if hasattr(c, "__len__") and getattr(c, "ndim", 1) and type(c) is not str else -1 for c in columns
+            len(c) if hasattr(c, "__len__") and getattr(c, "ndim", 1) > 0 and type(c) is not str else -1
+            for c in columns
         }
         if len(lengths) != 1 or -1 in lengths:
             raise DataError("it must return columns of one length, each a list, an array or a tensor")

@@ -89,7 +89,7 @@ class Workers:
             stack.callback(lambda: [future.cancel() for future in pending])
             while True:
                 self._check_cancelled()
-                executor, lost = threads or self._executor(), []
+                executor, lost = threads or self._executor(), list[T]()
                 if executor is None:
                     if (task := next(remaining, _DONE)) is _DONE:
                         return

@@ -51,7 +51,7 @@ class RawArray(DiskArray):
 
     def __init__(self, path: str, offset: int, shape: tuple[int, ...], dtype: Any, order: Literal["C", "F"]) -> None:
         super().__init__(shape, np.dtype(dtype))
-        self._path, self._offset, self._order, self._field = path, offset, order, None
+        self._path, self._offset, self._order, self._field = path, offset, order, ""
         self._stored = shape, self.dtype
         if offset + math.prod(shape) * self.dtype.itemsize > os.path.getsize(path):
             raise DataError(f"{shown_path(path)} is truncated.")
@@ -119,7 +119,7 @@ class _Planes(DiskArray):
         numbers = np.arange(math.prod(self._leading)).reshape(self._leading)[(*index[:count], ...)]
         shape = (*numbers.shape, *self.shape[count:])
         block = self._read(numbers.reshape(-1).tolist()).reshape(shape) if numbers.size else np.empty(shape, self.dtype)
-        return block[index[count:]]
+        return np.asarray(block[index[count:]])
 
 
 class _TiffStack(_Planes):

@@ -107,9 +107,9 @@ def read_head(file: IO[str], where: str, usual: str, header: bool | None) -> Hea
     set_apart = titles and sample[titles][0] > sample[titles - 1][0] + 1
     if titles > _MOST_TITLE_LINES or (titles and not (verdict or (verdict is None and set_apart))):
         raise DataError(
-            f"{where}: line {sample[0][0]} has {_filled(rows[0])} values, and most lines have {width}. If it is a title, "
-            "remove it or pass header=true. If it is data, pass header=false. If it names the only column, "
-            f"put quotes around text that contains {delimiter!r}."
+            f"{where}: line {sample[0][0]} has {_filled(rows[0])} values, and most lines have {width}. "
+            "If it is a title, remove it or pass header=true. If it is data, pass header=false. "
+            f"If it names the only column, put quotes around text that contains {delimiter!r}."
         )
     if header is None:
         _refuse_doubtful_header(where, sample[titles][0], rows[titles:], verdict)
@@ -128,11 +128,11 @@ def _refuse_doubtful_header(where: str, line: int, rows: list[list[str]], verdic
     counts_up = len(numbers) > 1 and numbers == list(range(numbers[0], numbers[0] + len(numbers)))
     if verdict is False and counts_up and (numbers[0] == 0 or numbers[0] > 1800):
         raise DataError(f"{where}: line {line} could be column names or data. Pass header=true or header=false.")
-    if len(rows) > 3 and rows[0] != rows[1] and not any(map(_is_value, rows[1])) and _is_header(rows[1], rows[2:]):
-        if _filled(rows[0]) < len(rows[0]) or len(set(rows[0])) < len(rows[0]):
-            raise DataError(
-                f"{where}: line {line} and the next both look like column names. Keep one, or pass header=true."
-            )
+    names_groups = _filled(rows[0]) < len(rows[0]) or len(set(rows[0])) < len(rows[0])
+    if names_groups and len(rows) > 3 and not any(map(_is_value, rows[1])) and _is_header(rows[1], rows[2:]):
+        raise DataError(
+            f"{where}: line {line} and the next both look like column names. Keep one, or pass header=true."
+        )
 
 
 def _records(

@@ -15,6 +15,7 @@ from h5press.recipe import Recipe, suggest
 from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
 from h5press.sources.base import Source, shown_path
 from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
+from h5press.sources.media import MediaSource
 from h5press.sources.objects import Columns
 from h5press.sources.packs import StoredRows
 from h5press.sources.table_files import table_format
@@ -119,7 +120,7 @@ def _open_volume(path: str, scratch: Path) -> Any:
 
 
 def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
-    kinds = getattr(source, "kinds", set())
+    kinds = source.kinds if isinstance(source, MediaSource) else set()
     applies = {
         "size mode depth": ("images", bool(kinds & {"image", "mask"})),
         "sample_rate mono": ("audio", "audio" in kinds),

@@ -37,7 +37,7 @@ def _held_by(value: Any) -> Iterable[Any]:
 
 def find_generators(values: Iterable[Any]) -> list[Any]:
     """Each worker gets a copy of these, and would draw the same numbers from it as the others."""
-    found, seen = [], set()
+    found, seen = list[Any](), set[int]()
     for _ in range(_SEARCH_DEPTH + 1):
         fresh = {id(value): value for value in values if id(value) not in seen}
         seen |= fresh.keys()

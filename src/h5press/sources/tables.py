@@ -174,7 +174,7 @@ class TableSource(MediaSource):
 
     def _load_cell(self, name: str, cell: Any, table: str) -> tuple[Any, int | None]:
         path = self._path_in(cell, table)
-        data = cell.get("bytes") if isinstance(cell, dict) else cell
+        data: Any = cell.get("bytes") if isinstance(cell, dict) else cell
         if path is None and not isinstance(data, bytes):
             raise DataError(f"column {name!r} names no file: it holds {cell!r:.60}")
         try:

@@ -132,7 +132,7 @@ class ChunkedReader(Reader):
         size = self._chunk_bytes
         ranges = list(zip((starts * self.dtype.itemsize).tolist(), (stops * self.dtype.itemsize).tolist()))
         numbers = list({n for start, stop in ranges if stop > start for n in range(start // size, -(-stop // size))})
-        chunks = dict(zip(numbers, map(memoryview, spread(self._chunk, numbers, self._threaded))))
+        chunks = {n: memoryview(chunk) for n, chunk in zip(numbers, spread(self._chunk, numbers, self._threaded))}
         pieces: list[Any] = []
         for start, stop in ranges:
             first, skipped = divmod(start, size)

@@ -44,7 +44,7 @@ def expand_glob(pattern: str) -> list[str]:
 
 def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
     """One path or several, any of which may be a glob."""
-    given = map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths)
+    given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     return [found for path in given for found in ([] if os.path.exists(path) else expand_glob(path)) or [path]]
 
 
