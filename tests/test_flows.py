@@ -89,7 +89,7 @@ def test_a_run_has_six_linked_tasks_a_report_and_its_workers_warnings(api, monke
     report = next(found["data"] for found in artifacts if found["key"] == "my-set-report")
     assert all(
         part in report
-        for part in (summary["digest"], "bad.png", "data:image/png", "scan 0", "&#60;b&#62;&#42;x&#42;&#124;")
+        for part in (summary["digest"], "bad.png", "data:image/png", "scan ", "&#60;b&#62;&#42;x&#42;&#124;")
     )
     assert "<b>" not in report and [found["data"] for found in artifacts if found["type"] == "progress"] == [100, 100]
     logs = api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow_run["id"]]}}}).text

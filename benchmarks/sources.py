@@ -1,0 +1,155 @@
+"""Sources that decode, against a pool that only decodes, and against the peers' recipes for resizing."""
+
+import json
+import multiprocessing
+import os
+from functools import partial
+from pathlib import Path
+
+import datasets
+import litdata
+import numpy as np
+import soundfile
+import tifffile
+from harness import Race, fact, remove, seconds, writing
+from PIL import Image, ImageOps
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from workloads import Rows, photo_folder
+
+import h5press
+from h5press.format.audio import decode_audio
+from h5press.format.images import decode_image
+from h5press.sources.folders import Folder, list_files
+
+
+def resized(path):
+    return np.asarray(ImageOps.fit(Image.open(path).convert("RGB"), (224, 224), Image.Resampling.BILINEAR))
+
+
+class Photos(Rows):
+    def __getitem__(self, index):
+        return {"image": resized(self.items[index]), "label": index % 10}
+
+
+def discarding(function, argument):
+    function(argument)
+
+
+def from_file(decode, path):
+    return decode(Path(path).read_bytes())
+
+
+def pool(function, arguments, count=None):
+    def evaluate():
+        with multiprocessing.get_context("fork").Pool(os.cpu_count()) as workers:
+            workers.map(partial(discarding, function), arguments, chunksize=8)
+
+    return lambda: (count or len(arguments)) / seconds(evaluate)
+
+
+def against_pool(case, count, source, only_decoding, **options):
+    ours = writing(count, "out.h5", partial(h5press.pack_to_hdf, source, **options))
+    return Race(case, {"h5press": ours, "a pool that only decodes": only_decoding}).line(
+        "a pool that only decodes", 0.9
+    )
+
+
+def decoding():
+    paths = photo_folder("photos", 3000, (500, 375))
+    yield against_pool("pack a dataset that decodes JPEGs", 3000, Photos(paths), pool(resized, paths))
+    yield against_pool(
+        "pack an image folder", 3000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
+    )
+    resizing = pool(partial(from_file, partial(decode_image, mode="RGB", size=224)), paths)
+    yield against_pool("pack an image folder, size=224", 3000, "photos", resizing, size=224)
+    Path("photos.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in paths))
+    yield against_pool(
+        "pack a manifest of images, size=224", 3000, "photos.csv", resizing, size=224, columns={"file": "image"}
+    )
+
+    os.mkdir("clips")
+    soundfile.write("clip.flac", np.random.default_rng(0).normal(0, 0.05, (5 * 44_100, 2)), 44_100)
+    clips = [f"clips/{number}.flac" for number in range(800)]
+    for clip in clips:
+        os.link("clip.flac", clip)
+    converting = pool(partial(from_file, partial(decode_audio, sample_rate=16_000, mono=True)), clips)
+    yield against_pool("pack FLAC clips, to 16 kHz mono", 800, "clips", converting, sample_rate=16_000, mono=True)
+
+    stack = np.random.default_rng(0).integers(999, size=(128, 1024, 1024), dtype=np.uint16)
+    tifffile.imwrite("stack.tif", stack, compression="zlib")
+    planes = pool(partial(read_planes, "stack.tif"), range(0, 128, 2), 128)
+    yield against_pool("pack a compressed TIFF stack", 128, "stack.tif", planes)
+
+
+def read_planes(path, first):
+    return tifffile.imread(path, key=[first, first + 1], maxworkers=1)
+
+
+def text():
+    generator = np.random.default_rng(0)
+    words = ["".join(generator.choice(list("abcdefghijklmnop"), size)) for size in generator.integers(2, 9, 20_000)]
+    lines = [" ".join(words[at % 20_000] for at in generator.zipf(1.2, 200)) for _ in range(30_000)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
+    tokenizer.train_from_iterator(lines[:3000], trainers.BpeTrainer(vocab_size=8000, show_progress=False))
+    tokenizer.save("tokenizer.json")
+    Path("text.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    batches = [lines[at : at + 100] for at in range(0, len(lines), 100)]
+    yield against_pool(
+        "pack JSON Lines, tokenized",
+        len(lines),
+        "text.jsonl",
+        pool(tokenize, batches, len(lines)),
+        tokenizer="tokenizer.json",
+    )
+
+
+def tokenize(lines, loaded={}):  # noqa: B006  (the default is each worker's cache)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    tokenizer = loaded.get("tokenizer") or loaded.setdefault("tokenizer", Tokenizer.from_file("tokenizer.json"))
+    return [found.ids for found in tokenizer.encode_batch_fast(lines)]
+
+
+def resize_batch(batch):
+    return {
+        "image": [ImageOps.fit(image.convert("RGB"), (224, 224), Image.Resampling.BILINEAR) for image in batch["image"]]
+    }
+
+
+def camera():
+    paths = list(map(str, photo_folder("camera", 100, (4000, 3000))))
+
+    def hugging_face(path):
+        files = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+        files.map(resize_batch, batched=True, batch_size=10, num_proc=2).save_to_disk(path)
+
+    def lit(path):
+        litdata.optimize(resized, paths, path, chunk_bytes="64MB", num_workers=2, start_method="fork", verbose=False)
+
+    ours = partial(h5press.pack_to_hdf, "camera", size=224)
+    contenders = {
+        name: writing(100, f"{name}.out", function)
+        for name, function in (("h5press", ours), ("Hugging Face", hugging_face), ("LitData", lit))
+    }
+    race = Race("pack 12-megapixel photos, size=224", contenders)
+    yield from (race.line(name, 2) for name in ("Hugging Face", "LitData"))
+
+
+def large_listings():
+    Path("million.csv").write_text(
+        "file,label,weight\n" + "".join(f"images/{n:07}.jpg,class{n % 997},{n / 7:.3f}\n" for n in range(10**6))
+    )
+    took = seconds(lambda: h5press.pack_to_hdf("million.csv", "million.h5", columns={"label": "class"}))
+    yield fact("pack a manifest of a million rows, with no files", f"{took:.1f} s")
+    for number in range(200):
+        os.makedirs(f"many/{number}")
+        for name in range(1000):
+            Path(f"many/{number}/{name}.jpg").touch()
+    took = seconds(lambda: Folder("many", list_files("many", None), h5press.Recipe()).inputs())
+    yield fact("list 200,000 files", f"{took:.1f} s")
+
+
+def run():
+    for part in (decoding, text, camera, large_listings):
+        yield from part()
+    remove("photos", "camera", "many", "stack.tif", "out.h5")

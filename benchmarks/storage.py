@@ -1,0 +1,105 @@
+"""A cold cache, compression, encoded images and verification."""
+
+import gc
+import os
+from functools import partial
+
+import numpy as np
+import psutil
+import torch
+import xxhash
+from harness import Race, fact, rate, remove, seconds, sync, writing
+from peers import H5pyLoop, H5pyRows
+from PIL import Image
+from torch.utils.data import DataLoader
+from workloads import BATCH, Rows, images, photo_folder
+
+import h5press
+
+
+def size_of(batch):
+    return len(batch["label"])
+
+
+def cold():
+    for name, count, side, batches, target in (("3 KB", 300_000, 32, 20, 10), ("150 KB", 6000, 224, 4, 2.5)):
+        pixels = np.random.default_rng(0).integers(256, size=(count, 3, side, side), dtype=np.uint8)
+        h5press.pack_to_hdf({"image": pixels, "label": np.arange(count)}, "cold.h5", exists="overwrite").close()
+        read = {}
+
+        def contender(make, who, batches=batches, read=read):
+            gc.collect()
+            sync("cold.h5", evict=True)
+            loader, before = make(), psutil.Process().io_counters().read_bytes
+            took = seconds(lambda: [None for _ in zip(range(batches), loader)])
+            read[who] = psutil.Process().io_counters().read_bytes - before
+            return batches * BATCH / took
+
+        ours = partial(contender, lambda: h5press.HDFDataset("cold.h5").loader(BATCH, True), "ours")
+        theirs = partial(contender, lambda: DataLoader(H5pyRows("cold.h5", ["image", "label"]), BATCH, True), "h5py")
+        yield Race(f"cold cache, {name} rows", {"h5press": ours, "h5py loop": theirs}).line("h5py loop", target)
+        wanted = batches * BATCH * (pixels[0].nbytes + 8)
+        yield fact(
+            f"cold cache, {name} rows: bytes read for each one wanted (target: 2)", f"{read['ours'] / wanted:.2f}"
+        )
+
+
+def compressed():
+    for name, count, side in (("3 KB", 100_000, 32), ("150 KB", 2000, 224)):
+        items = [{**row, "image": row["image"] >> 5} for row in images(count, side)]
+        for codec in ("gzip", "zstd", "lz4"):
+            h5press.pack_to_hdf(items, "small.h5", compression=codec, exists="overwrite")
+            ds, plain = h5press.HDFDataset("small.h5"), H5pyRows("small.h5", ["image", "label"])
+            contenders = {
+                "h5press": partial(rate, partial(ds.loader, BATCH, True), size_of),
+                "h5py loop": partial(rate, partial(DataLoader, plain, BATCH, True), size_of),
+            }
+            yield Race(f"loader(), {name} rows, {codec}", contenders).line("h5py loop", 3)
+            del ds, plain, contenders
+    rows = Rows(items[:300])
+    contenders = {
+        "h5press": writing(300, "a.h5", partial(h5press.pack_to_hdf, rows, compression="gzip")),
+        "h5py loop": writing(300, "b.h5", partial(H5pyLoop.write, rows, compression="gzip", chunks=(1, 3, 224, 224))),
+    }
+    yield Race("pack with gzip, level 4", contenders).line("h5py loop", 2)
+
+
+def encoded():
+    paths = photo_folder("jpegs", 2000, (500, 375))
+    ds = h5press.pack_to_hdf("jpegs", "jpegs.h5")
+
+    class Files(Rows):
+        def __getitem__(self, index):
+            return {
+                "image": torch.from_numpy(np.array(Image.open(self.items[index]).convert("RGB"))).permute(2, 0, 1),
+                "label": 0,
+            }
+
+    def loader(dataset):
+        return partial(rate, lambda: DataLoader(dataset, 32, True, num_workers=2), size_of, 1)
+
+    contenders = {"h5press": loader(ds), "Pillow on the files": loader(Files(paths))}
+    contenders["threads"] = partial(rate, lambda: ds.loader(32, True), size_of, 1)
+    race = Race("JPEGs decoded on reading, stock DataLoader, 2 workers", contenders)
+    yield race.line("Pillow on the files", 1.5)
+    yield race.line("Pillow on the files", 1.5, "threads", "JPEGs decoded on reading, loader()", ", 2 workers")
+
+
+def verification():
+    size, block, cores = os.path.getsize("cold.h5"), bytes(np.ones(1 << 28, np.uint8)), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    contenders = {
+        "h5press": lambda: size / 1e9 / seconds(h5press.verify, "cold.h5"),
+        "bare xxh3": lambda: len(block) / 1e9 / seconds(xxhash.xxh3_128_digest, block),
+        "2 GB/s": lambda: 2,
+    }
+    race = Race("verify, one core", contenders, "GB/s", warm_up=True)
+    os.sched_setaffinity(0, cores)
+    yield race.line("2 GB/s", 1)
+    yield race.line("bare xxh3")
+
+
+def run():
+    for part in (cold, verification, compressed, encoded):
+        yield from part()
+    remove("cold.h5", "small.h5", "jpegs")
