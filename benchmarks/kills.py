@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +34,13 @@ def pack(output, **options):
 
 def victim(compression):
     """Says when each stage starts."""
+
+    def announced(name, stage, *arguments):
+        print(name, flush=True)
+        return stage(*arguments)
+
     for name in STAGES:
-        setattr(api, name, lambda *a, name=name, run=getattr(api, name): (print(name, flush=True), run(*a))[1])
+        setattr(api, name, partial(announced, name, getattr(api, name)))
     pack("out.h5", compression=compression or None)
     print("done", flush=True)
 

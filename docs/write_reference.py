@@ -12,7 +12,8 @@ from h5press.datasets.loader import Loader
 
 def options():
     yield "## Recipe options\n"
-    yield "Each is a YAML key, a keyword of `pack_to_hdf` and `Recipe`, and a flag such as `--max-errors`."
+    yield "Each is a YAML key, a keyword of `pack_to_hdf` and `Recipe`,"
+    yield "and, but for the schedules, a flag such as `--max-errors`."
     yield "A flag takes a mapping as `a=1,b=2` and a list as `a,b`, or either as YAML.\n"
     yield "| Option | Default | Meaning |\n|---|---|---|"
     for name, field in h5press.Recipe.model_fields.items():

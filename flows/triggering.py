@@ -1,6 +1,7 @@
 """Starts a deployment's run, and follows it to its end."""
 
 import json
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from h5press.errors import H5pressError
 from h5press.tasks.artifacts import SUMMARY_DESCRIPTION
 
 _LOCAL_API = "http://127.0.0.1:4200/api"
+_ROUTINE = ("Finished in state", "Running hook", "Hook ")  # errors are left out too: the last line has the cause
 _POLL_SECONDS, _OUTAGE_SECONDS = 1.0, 60
 
 
@@ -127,8 +129,10 @@ def _follow(
                 if line.id not in relayed
             ]:
                 relayed.update(line.id for line in fresh)
-                for line in (line for line in fresh if not line.message.startswith("Finished in state")):
-                    say(line.message.partition("Traceback (most recent call last)")[0].rstrip())
+                for line in (
+                    line for line in fresh if line.level < logging.ERROR and not line.message.startswith(_ROUTINE)
+                ):
+                    say(line.message)
             heard = time.monotonic()
         except httpx.TransportError:
             if time.monotonic() - heard > _OUTAGE_SECONDS:

@@ -108,3 +108,20 @@ def test_the_volumes_of_the_corpus(corpus, name):
     with h5py.File(path, locking=False) as source, h5py.File("out.h5") as packed:
         for key in ("raw", "label"):
             assert_same(packed[key][()], source[key][()])
+
+
+@pytest.mark.parametrize("options", [{"imagej": True}, {"compression": "lzw", "metadata": None}, {}], ids=str)
+def test_a_truncated_stack_is_refused(options):
+    tifffile.imwrite("cut.tif", VOLUME[0], **options)
+    Path("cut.tif").write_bytes(Path("cut.tif").read_bytes()[: Path("cut.tif").stat().st_size // 2])
+    with pytest.raises(H5pressError, match=r"cut\.tif (is truncated|cannot be read)"):
+        pack("cut.tif")
+
+
+@pytest.mark.parametrize("names", [["z1", "z2", "z4"], ["z0_c0", "z0_c1", "z1_c0", "z1_c1"]])
+def test_slices_with_a_gap_or_several_channels_are_refused(names):
+    Path("slices").mkdir()
+    for name in names:
+        tifffile.imwrite(f"slices/{name}.tif", VOLUME[0, 0])
+    with pytest.raises(H5pressError, match="numbered in even steps"):
+        pack(None, arrays={"raw": "slices"})

@@ -88,3 +88,19 @@ def test_any_group_of_equal_length_datasets():
     assert ds.digest is None and ds[[]]["ragged"] == []
     with pytest.raises(H5pressError, match=r"other \(1,\).*Name a group"):
         HDFDataset("a.h5")
+
+
+def test_a_users_column_that_ends_in_shape_is_just_a_column():
+    row = {"img": np.ones((2, 2)), "img_shape": np.array([1, 1])}
+    torchwrench.pack_to_hdf([row], "theirs.h5", num_workers=0).close()
+    assert_same(HDFDataset("theirs.h5")[0], row)
+
+
+def test_a_dangling_link_fails_only_when_it_is_read():
+    with h5py.File("a.h5", "w") as file:
+        file["x"], file["gone"] = [1, 2], h5py.ExternalLink("gone.h5", "/x")
+    ds, tree = HDFDataset("a.h5"), h5press.distributed.open("a.h5", "/")
+    assert ds[1, "x"] == tree[1:].x.compute()[0] == 2
+    for read in (lambda: ds[1], lambda: tree.gone):
+        with pytest.raises(H5pressError, match=r"gone\.h5, which is missing"):
+            read()

@@ -9,7 +9,7 @@ import torch
 from helpers import assert_same, pack
 from torch.utils.data import DataLoader
 
-from h5press import Domain, H5pressError, Multi, ReMatcher, Single
+from h5press import Domain, H5pressError, LazyH5VolumeDataset, Multi, ReMatcher, Single
 
 LAYER = np.arange(12, dtype=">f4").reshape(3, 4)
 MATCHER = ReMatcher(r"\w+-r(\d+)", [r"/(\d+)/loose", r"/(\d+)/tight"])
@@ -74,3 +74,9 @@ def test_errors_show_what_was_found():
     ):
         with pytest.raises(H5pressError, match=message):
             Single(Domain(MATCHER), paths)
+
+
+def test_bfloat16_is_read_as_numbers_and_not_as_bits():
+    pack([dict.fromkeys(("loose", "tight"), torch.full((2, 3), 1.5).bfloat16())], "rec-r1.h5")
+    crop = LazyH5VolumeDataset("rec-r1.h5/loose", patch_size=(1, 2, 2))[0]["image"]
+    assert (Single(Domain(MATCHER), "rec-r1.h5")[0] == 1.5).all() and (crop == 1.5).all()

@@ -189,3 +189,20 @@ def test_a_missing_virtual_source_fails_only_where_it_is_asked_for(corpus):
     assert_same(array[::3], whole[::3])
     with pytest.raises(H5pressError, match=r"5_b\.h5"):
         array[4]
+
+
+def test_sources_are_found_beside_a_symbolic_link_and_missed_once_they_are_gone():
+    os.mkdir("blobs")
+    os.mkdir("snapshot")
+    layout = h5py.VirtualLayout((2,), int)
+    layout[:] = h5py.VirtualSource("data.h5", "x", (2,))
+    with h5py.File("blobs/1", "w") as master, h5py.File("blobs/2", "w") as data:
+        data["x"], master["link"] = [1, 2], h5py.ExternalLink("data.h5", "x")
+        master.create_virtual_dataset("virtual", layout)
+    os.symlink("../blobs/1", "snapshot/master.h5")
+    os.symlink("../blobs/2", "snapshot/data.h5")
+    virtual = LazyArray("snapshot/master.h5/virtual")
+    assert LazyArray("snapshot/master.h5/link")[1] == virtual[1] == 2
+    os.remove("snapshot/data.h5")
+    with pytest.raises(H5pressError, match=r"data\.h5"):
+        virtual[0]

@@ -186,3 +186,28 @@ def test_real_ranks_shard_the_rows_and_resume_with_another_number():
     alone = ds.loader(32, True)
     alone.load_state_dict(ranks[0]["state"])
     assert sorted(rows("before") + ids(alone)) == list(range(1003))
+
+
+def test_a_transform_leaves_every_batch_with_one_structure():
+    pack([(np.arange(1 + row % 3), row or None) for row in range(5)])
+    assert [(len(b), type(b[1])) for b in HDFDataset("out.h5", {"0": np.negative}).loader(2)] == [(3, list)] * 3
+    pack(ROWS[:2])
+    renamed = HDFDataset("out.h5", lambda row: {"ids": row["tokens"]})
+    for options, message in (({}, "pass pad={'ids': 0}"), ({"pad": {"tokens": 1}}, "the transform gives: ids")):
+        with pytest.raises(H5pressError, match=message):
+            list(renamed.loader(2, **options))
+    assert [list(batch) for batch in renamed.loader(1, pad={"ids": 0})] == [["ids", "ids_lengths"]] * 2
+    assert next(iter(HDFDataset("out.h5", tuple, as_tuple=["tokens"]).loader(2, pad={"tokens": 9})))[0][0, 1] == 9
+
+
+def test_lengths_are_those_of_the_data():
+    pack(ROWS)
+    cut = HDFDataset("out.h5", {"tokens": lambda tokens: tokens[:3]}, as_tuple=("tokens", "tokens_lengths"))
+    assert next(iter(cut.loader(2)))[1].tolist() == [1, 3]
+    batch = next(iter(HDFDataset("out.h5", keep_padding=["tokens"]).loader(2, pad={"tokens": -1})))
+    assert (batch["tokens"][0].tolist(), batch["tokens_lengths"].tolist()) == ([1] + [-1] * 39, [1, 8])
+
+
+def test_the_token_budget_holds_where_two_axes_vary():
+    ds = pack([{"x": np.ones((10, 2) if row % 2 else (2, 10))} for row in range(50)])
+    assert max(batch["x"].numel() for batch in ds.loader(max_tokens=300)) <= 300

@@ -300,3 +300,27 @@ def test_an_option_that_cannot_work_is_refused(options, message):
 def test_progress_is_shown_on_request(capsys):
     pack(range(8), transform=lambda row: threading.Event().wait(0.1), num_workers=0, verbose=True)
     assert "scan: 100%" in capsys.readouterr().err
+
+
+class Jitter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.state, self.layer = {"generator": np.random.default_rng(0)}, torch.nn.Linear(1, 1)
+
+    def forward(self, row):
+        threading.Event().wait(0.001)
+        return self.state["generator"].random(), self.layer.bias
+
+
+@pytest.mark.parametrize("transform", [Jitter, Jitter().forward, torch.nn.Sequential(torch.nn.Sequential(Jitter()))])
+def test_generators_and_models_inside_a_transform(transform):
+    ds = pack(range(200), transform=transform, num_workers=2)
+    assert len(set(ds["0"])) == 200 and len(ds["1"].unique()) == 1
+    assert len({pack(range(200), transform=transform, num_workers=workers, seed=1).digest for workers in (0, 2)}) == 1
+
+
+def test_splits_follow_rows_that_a_batch_transform_reorders():
+    options = {"split": {"val": 0.5, "tiny": 1e-9}, "split_by": "i"}
+    ds = pack({"i": np.arange(32)}, batch_transform=lambda batch: {"i": batch["i"][::-1]}, **options)
+    assert ds["split"][::-1] == pack({"i": np.arange(32)}, "b.h5", **options)["split"]
+    assert "No row fell into the split 'tiny'" in ds.summary.notes[0]

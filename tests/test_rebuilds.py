@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import h5press
 from h5press import SKIP, H5pressError, HDFDataset, LazyArray, Recipe
 from h5press.api.pack import run_stages
+from h5press.packing.fingerprint import fingerprint
 from h5press.packing.job import Live
 
 
@@ -320,3 +321,41 @@ class Rebuilds(RuleBasedStateMachine):
 
 TestRebuilds = Rebuilds.TestCase
 TestRebuilds.settings = settings(max_examples=25, stateful_step_count=30)
+
+
+def test_the_fingerprint_covers_submodules_their_values_and_a_datasets_functions(monkeypatch):
+    Path("package").mkdir()
+    for name in ("__init__", "early", "late"):
+        Path(f"package/{name}.py").write_text("LIMIT = 1\n")
+    monkeypatch.syspath_prepend(".")
+    script = {"__name__": "__main__"}
+    exec(
+        "import package.early\ndef f(row):\n    from package import late\n    return package.early.LIMIT, late", script
+    )
+    seen = [fingerprint(script["f"])]
+    for name in ("early", "late"):
+        Path(f"package/{name}.py").write_text("LIMIT = 2\n")
+        seen.append(fingerprint(script["f"]))
+    script["package"].early.LIMIT = 3
+    assert len({*seen, fingerprint(script["f"])}) == 4
+
+    rows = Keyed({"id": number} for number in range(9))
+    rows.steps = [abs]
+    update(rows)
+    rows.steps = [round]
+    assert rebuild(rows)[0] == 9
+
+
+def test_a_transform_that_works_in_place_is_not_applied_twice_after_a_spot_check(monkeypatch):
+    Path("t.jsonl").write_text('{"t": [0]}\n{"t": [1]}\n')
+    for end in "78":
+        monkeypatch.setenv("END", end)
+        ds = update("t.jsonl", transform=lambda row: row["t"].append(int(os.getenv("END"))) or row)
+    assert ds["t"].tolist() == [[0, 8], [1, 8]]
+
+
+def test_the_first_row_decides_the_order_of_keys():
+    rows = Keyed({"id": number, "x": 0} for number in range(9))
+    update(rows)
+    assert update(Keyed([{"x": 0, "id": 99}, *rows])).column_names == ("x", "id")
+    assert update(rows).column_names == ("id", "x")

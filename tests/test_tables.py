@@ -66,6 +66,8 @@ def test_a_table_as_people_save_it(text):
         (["NA", "3"], [None, 3]),
         (["NA", "DE", ""], ["NA", "DE", ""]),
         (["03/04/2020"], ["03/04/2020"]),
+        (["12e345", "4e12"], ["12e345", "4e12"]),
+        (["+420123456789", "+1"], ["+420123456789", "+1"]),
         (["1_000", "2"], ["1_000", "2"]),
         (['"1,2"', '"3,4"'], ["1,2", "3,4"]),
         (['"1\n2"', "3"], ["1\n2", "3"]),
@@ -79,7 +81,7 @@ def test_one_float_far_down_makes_a_float_column():
     assert_same(table("x\n" + "1\n" * 200_000 + "1.5\n")[-2:, "x"], np.array([1, 1.5]))
 
 
-@pytest.mark.parametrize("text", ["a.jpg,cat\nb.jpg,dog\n", "hello,spam\nbye,spam\n", "5,x\n7,y\n"])
+@pytest.mark.parametrize("text", ["a.jpg,cat\nb.jpg,dog\n", "5,x\n7,y\n"])
 def test_a_first_row_of_data_is_not_taken_for_names(text):
     ds = table(text)
     assert (len(ds), ds.column_names) == (2, ("column0", "column1"))
@@ -93,6 +95,12 @@ def test_a_first_row_of_data_is_not_taken_for_names(text):
         ("country,2019,2020\nDE,1,2\nFR,3,5\n", "could be column names or data"),
         ("text\nhi, you\nbye, now\n", "put quotes around"),
         ("a;b\n1,234;x\n", "decimals or thousands"),
+        ("word,pos\nthe,DET\nword,NOUN\n", "could be column names or data"),
+        ("a;b\n12;x\n1.500;y\n", "line 3: '1.500', in column 'a', could have a mark for decimals or thousands"),
+        ('a,b\n12,x\n"1,500",y\n', "line 3: '1,500', in column 'a', is a formatted number"),
+        ("a,b\n12,x\n(3.5),y\n", "is a formatted number"),
+        ("n,a,b\n-,kg,m\nx,1,2\ny,3,4\n", "column names or units"),
+        ("n,a\nx,1\ny,3\nTotal,4\n", "line 4, looks like a total"),
         ("a,a\n1,2\n", "two columns named 'a'"),
         ("a,b\n", "has no rows"),
         ("", "is empty"),
@@ -194,3 +202,40 @@ def test_the_tables_of_the_corpus(corpus):
     assert len(numerals) == 110 and numerals["column0"].max() > 2**31
     lines = (folder / "gsm8k_test.jsonl").read_text().splitlines()
     assert list(pack(folder / "gsm8k_test.jsonl")) == list(map(json.loads, lines))
+
+
+def test_a_doubt_is_settled_by_an_option():
+    assert table("a;b\n1,234;x\n", columns={"a": "float"})[0]["a"] == 1.234
+    assert table('a,b\n"1,500",x\n', columns={"a": "text"})[0]["a"] == "1,500"
+    assert len(table("hello,spam\nbye,spam\n", header=False)) == len(table("a,b\nx,y\na,b\n", header=True)) == 2
+    assert table("a,b\n1,2\n,\n3,4\n").summary.notes == ["t.csv: left out 1 empty rows."]
+
+
+@pytest.mark.parametrize("texts", [['"Hello', "plain", 'bye"'], ['"Hi" she said', "x"]])
+def test_quotes_in_a_tsv_that_was_never_quoted(texts):
+    assert table("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts), "t.tsv")["text"] == texts
+    with open("quoted.tsv", "w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows([["id", "text"], *([1, f"{text}\nmore"] for text in texts)])
+    assert pack("quoted.tsv")["text"] == [f"{text}\nmore" for text in texts]
+
+
+def test_nanoseconds_are_never_cut():
+    pq.write_table(pa.table({"span": pa.array([999], pa.duration("ns")), "n": [1]}), "t.parquet")
+    with pytest.raises(H5pressError, match="column 'span' would lose nanoseconds"):
+        pack("t.parquet")
+    assert list(pack("t.parquet", select="n")) == [{"n": 1}]
+
+
+def test_a_data_frame_keeps_large_integers_beside_gaps():
+    import pandas as pd
+
+    frame = pd.DataFrame({"id": pd.array([2**53 + 1, None], "Int64"), "text": ["a", None], "x": [0.5, 1]})
+    assert list(pack(frame)) == [{"id": 2**53 + 1, "text": "a", "x": 0.5}, {"id": None, "text": None, "x": 1}]
+    for odd in (pd.NaT, pd.Timestamp(1)):
+        with pytest.raises(H5pressError, match="does not fit Python's times"):
+            pack([odd])
+
+
+def test_class_names_are_not_those_of_a_column_that_a_transform_dropped():
+    ds = table("a,b\n1,x\n2,y\n", columns={"a": "class", "b": "class"}, transform=lambda row: {"label": row["b"]})
+    assert ds.classes is None and ds.classes_by_column["b"] == ["x", "y"] and not hasattr(ds, "targets")

@@ -15,6 +15,7 @@ from h5press import H5pressError, HDF5Handler, WindowDataset
 GROUP = {
     "ids": [torch.arange(number) for number in range(12)],
     "a/b": [torch.ones(2, 3).T.bfloat16(), torch.tensor(True), torch.ones(1, dtype=torch.uint16)],
+    "a/b/c": [torch.ones(1)],
     "none": [],
 }
 
@@ -27,7 +28,12 @@ def test_save_and_load_keep_numeric_order_and_sort_files():
         file.create_dataset("ids/data_0", data=np.array([7], ">i2"), compression="gzip")
     loaded = HDF5Handler.load("out")
     assert_same(loaded["ids"], [torch.tensor([7], dtype=torch.int16), *GROUP["ids"]])
-    assert loaded["ids"][0].is_shared() and HDF5Handler.get_metadata("out") == {"ids": 13, "a/b": 3, "none": 0}
+    assert loaded["ids"][0].is_shared() and HDF5Handler.get_metadata("out") == {
+        "ids": 13,
+        "a/b": 3,
+        "a/b/c": 1,
+        "none": 0,
+    }
     with pytest.raises(FileNotFoundError):
         HDF5Handler.load("nowhere")
 
@@ -70,3 +76,10 @@ def test_windows_need_enough_tokens():
     for column, message in (("tokens", "too few"), ("text", "not tokens"), ("token", "Did you mean")):
         with pytest.raises(H5pressError, match=message):
             WindowDataset("out.h5", column, 2)
+
+
+def test_windows_of_one_split():
+    pack({"tokens": np.split(np.arange(60), [7, 30, 31, 40]), "split": ["train", "val", "train", "train", "val"]})
+    wanted = [*range(7), *range(30, 40)]
+    ds = WindowDataset("out.h5", "tokens", 3, 1, split="train")
+    assert next(iter(ds.loader(99)))["input_ids"].tolist() == [wanted[at : at + 3] for at in range(14)]

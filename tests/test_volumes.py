@@ -1,5 +1,7 @@
 """LazyH5VolumeDataset."""
 
+import copy
+
 import h5py
 import numpy as np
 import pytest
@@ -40,7 +42,7 @@ def test_a_crop_depends_only_on_seed_epoch_and_index():
     def corners(batches):
         return [batch["image"].min().item() for batch in batches]
 
-    ds = LazyH5VolumeDataset(path, patch_size=(4, 4, 4), iter_num=12)
+    ds = copy.deepcopy(LazyH5VolumeDataset(path, patch_size=(4, 4, 4), iter_num=12))
     loader = DataLoader(ds, num_workers=2, persistent_workers=True)
     first = corners(loader)
     assert first == corners(ds) and len(set(first)) == 12

@@ -42,7 +42,7 @@ def _as_list(value: Any) -> Any:
 PathText = Annotated[str, BeforeValidator(_as_text)]
 Lower = BeforeValidator(_lower)
 Listed = BeforeValidator(_as_list)
-CellKind = Annotated[Literal["image", "mask", "audio", "npy", "class", "text"], Lower]
+CellKind = Annotated[Literal["image", "mask", "audio", "npy", "class", "text", "float"], Lower]
 
 
 def _option(description: str, default: Any = None, **limits: Any) -> Any:
@@ -70,7 +70,7 @@ class Recipe(BaseModel):
 
     select: Annotated[list[str] | None, Listed] = _option("Pack only these columns of a table, array file or pack.")
     columns: dict[str, CellKind] | None = _option(
-        "What a table's cells mean, as column: image, mask, audio, npy, class or text."
+        "What a table's cells mean, as column: image, mask, audio, npy, class, text or float."
     )
     root: PathText | None = _option("The folder where a table's paths start, if not the table's own.")
     key: str | None = _option("The table column that identifies a row, for `diff`, `seed` and `split`.")

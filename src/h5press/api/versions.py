@@ -76,7 +76,8 @@ def rollback(path: StrPath, version: str | None = None) -> Version:
         # A version can be published again with the same rows under new fingerprints, and that is no step back.
         older = [other for other in older if other.digest != current.digest] or older
         if not version and not older:
-            raise FileError(f"{path} has no earlier version. Versions are kept by updates, not by --exists overwrite.")
+            hint = "To go to a later one, give its digest." if kept else "Only updates keep versions."
+            raise FileError(f"{path} has no earlier version. {hint}")
         chosen = _named([*kept, current], version, path) if version else older[0]
         if damage := find_damage(open_pack(chosen.path)):
             raise FileError(

@@ -8,7 +8,7 @@ import h5press
 from h5press.errors import RecipeError
 from h5press.recipe import Recipe, parse_yaml
 
-_POSITIONAL = ("file", "source", "output")
+_POSITIONAL = ("file",)
 _FOR_SERVE = ("schedule", "verify_schedule", "timezone")
 
 

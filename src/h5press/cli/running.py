@@ -92,6 +92,8 @@ def serve(arguments: Namespace) -> Outcome:
         address = server.address if server else get_current_settings().ui_url
         names = list(dict.fromkeys(deployment.name for deployment in deployments))
         banner = f"Serving {', '.join(names)}. The UI is at {address}\nStart a run with: h5press trigger {names[0]}"
+        if server and arguments.port != 4200:
+            banner = banner.replace("h5press trigger", f"PREFECT_API_URL={address}/api h5press trigger")
         serving.ensure_crash_automation()
         asyncio.run(
             serving.serve(

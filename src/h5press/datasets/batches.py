@@ -6,33 +6,43 @@ from typing import Any
 
 import numpy as np
 
-from h5press.datasets.collate import Batched, assemble, collate_cells, collate_rows, is_tensor_like, pad_buffers
+from h5press.datasets.collate import (
+    Batched,
+    assemble,
+    collate_cells,
+    collate_values,
+    is_tensor_like,
+    pad_buffers,
+    widen,
+)
 from h5press.datasets.view import View
-from h5press.errors import RecipeError
+from h5press.errors import DataError, RecipeError
 from h5press.format.decode import to_rows
 from h5press.format.schema import Column
+from h5press.format.structure import Structure
 from h5press.format.table import Pack, Rows
+from h5press.format.types import ENCODED_LEAVES
 from h5press.format.values import as_tensor
 from h5press.storage.files import Array
 
 
 class Batches:
+    """All batches of a dataset have one structure: which columns get lengths depends on the schema and on `pad`."""
+
     def __init__(self, view: View, selection: range | Array | None) -> None:
-        self._view = view
+        self._kept_padding = view.options.keep_padding if not view.options.transform else ()
+        self._rows_view = view
+        self._view = view = View(view.shards, view.options._replace(keep_padding=())) if self._kept_padding else view
         self._columns = columns = [_as_selected(view, view.column(name), selection) for name in view.names]
         self._varying = {column.name for column in columns if column.shape is None and column.type.is_number}
         table = view.shards.first
         self._pack = table if len(view.shards.tables) == 1 and isinstance(table, Pack) else None
         # These are copied from the file straight into the padded batch.
-        self._direct = {
-            column.name
-            for column in columns
-            if self._pack and column.name in self._varying and _is_dense(column) and column.type.ndim == 1
-        }
-        self._gathered = [name for name in view.names if name not in self._direct]
+        direct = {c.name for c in columns if self._pack and c.shape is None and _is_dense(c) and c.type.ndim == 1}
+        self._gathered = [name for name in view.names if name not in direct]
         text_is_listed = view.structure.kind == "dict"  # in a tuple, default_collate gives a tuple of strings
         self.can_imitate_default_collate = (
-            view.is_plain
+            self._rows_view.is_plain
             and view.options.cast == "none"
             and (view.structure.kind == "leaf" or (view.structure.is_flat and view.structure.kind != "namedtuple"))
             and all(
@@ -45,14 +55,20 @@ class Batches:
             self._view.column(name)
 
     def lengths(self, name: str | None) -> Array:
-        """Each row's size along the axes that vary, from the stored index alone."""
+        """Each row's size along the axes that vary, from the stored index alone.
+
+        Padding can bring any row up to the largest on each axis, so all but one count at their largest.
+        """
         if name is None and len(self._varying) != 1:
             raise RecipeError(
                 f"Name the column to measure, with bucket=. These vary: {sorted(self._varying) or 'none'}."
             )
         shapes = self._view.shards.shapes(self._view.column(name or min(self._varying)).name)
-        varies = shapes.min(axis=0) != shapes.max(axis=0)
-        return np.asarray(shapes[:, varies if varies.any() else slice(-1, None)].prod(axis=1))
+        if not shapes.size:
+            raise RecipeError(f"Column {name!r} has no length to group rows by.")
+        low, high = shapes.min(axis=0), shapes.max(axis=0)
+        axis = int((high - low).argmax()) if (high > low).any() else -1
+        return np.asarray(shapes[:, axis] * np.delete(np.where(high > low, high, 1), axis).prod())
 
     def as_default_collate(self, rows: Rows) -> Any:
         view = self._view
@@ -65,14 +81,21 @@ class Batches:
         return columns if view.structure.kind == "tuple" else view.structure.build(columns)
 
     def batch(self, rows: Any, pad: Mapping[str, Any], collate_fn: Callable[[list[Any]], Any] | None) -> Any:
-        view, exact = self._view, bool(self._view.options.as_tuple)
+        view = self._view
         if collate_fn is not None:
-            return collate_fn(view.items(rows))
-        if not view.is_plain:
-            if exact and view.row_transform is None:  # in a tuple, columns go by position
-                pad = {str(at): pad[name] for at, name in enumerate(view.names) if name in pad}
-            return assemble(*collate_rows(view.items(rows), self._varying, pad), exact)
-        gathered = dict(zip(self._gathered, view.shards.read(self._gathered, rows)))
+            return collate_fn(self._rows_view.items(rows))
+        structure, columns = (
+            (view.structure, self._from_cells(rows, pad)) if view.is_plain else self._from_rows(rows, pad)
+        )
+        for position, column in enumerate(self._columns if self._kept_padding else ()):
+            values, lengths = columns[position]
+            if column.name in self._kept_padding and lengths is not None:
+                columns[position] = widen(values, view.largest_shape(column.name), pad.get(column.name, 0)), lengths
+        return assemble(structure, columns, exact=bool(view.options.as_tuple))
+
+    def _from_cells(self, rows: Array, pad: Mapping[str, Any]) -> list[Batched]:
+        shards = self._view.shards
+        gathered = dict(zip(self._gathered, shards.read(self._gathered, rows))) if self._gathered else {}
         columns: list[Batched] = []
         for column in self._columns:
             name, fill = column.name, pad.get(column.name, 0)
@@ -82,12 +105,39 @@ class Batches:
                 if padded := pad_buffers(buffers, shapes[:, 0], column.type, fill):
                     columns.append(padded)
                     continue
-                gathered[name] = view.shards.read([name], rows)[0]
+                gathered[name] = shards.read([name], rows)[0]
             cells = gathered[name]
             columns.append(
                 (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
             )
-        return assemble(view.structure, columns, exact)
+        return columns
+
+    def _from_rows(self, rows: Array, pad: Mapping[str, Any]) -> tuple[Structure, list[Batched]]:
+        """After a transform, a leaf stands for the stored column that had its name, or its place in the tuple."""
+        view, items = self._view, self._view.items(rows)
+        structure = Structure.of(items[0])
+        stored = dict(zip(view.structure.names, self._columns))
+        if structure.kind != "dict" and structure.names != view.structure.names:
+            stored = {}
+        names = [stored[leaf].name if leaf in stored else leaf for leaf in structure.names]
+        if view.row_transform is not None and (unknown := pad.keys() - set(names)):
+            raise RecipeError(f"`pad` names {min(unknown)!r}, but the transform gives: {', '.join(names)}.")
+        columns: list[Batched] = []
+        for leaf, name, values in zip(structure.names, names, map(list, zip(*map(structure.flatten, items)))):
+            column = stored.get(leaf)
+            is_encoded = column is not None and column.type.leaf in ENCODED_LEAVES and structure.kind == "dict"
+            varies = name in pad or name in self._varying or is_encoded
+            stays_listed = (
+                column is not None and column.missing and not (view.row_transform or name in view.column_transforms)
+            )
+            columns.append((values, None) if stays_listed else collate_values(values, varies, pad.get(name, 0)))
+            if columns[-1][1] is not None and not varies and not view.options.as_tuple:
+                raise DataError(f"After the transform, {name!r} varies in shape. To pad it, pass pad={{{name!r}: 0}}.")
+        lengths = dict(zip(names, (found for _, found in columns)))
+        for position, name in enumerate(names):  # a transform may have cut the rows that these measure
+            if view.row_transform is None and (found := lengths.get(view.lengths_of.get(name, ""))) is not None:
+                columns[position] = found, None
+        return structure, columns
 
 
 def _as_selected(view: View, column: Column, selection: range | Array | None) -> Column:

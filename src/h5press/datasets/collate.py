@@ -1,6 +1,6 @@
 """Batches for the loader: numbers become tensors, and varying shapes are padded and come with their lengths."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -78,8 +78,11 @@ def collate_cells(cells: Cells, varies: bool, fill: Any) -> Batched:
 
 def collate_values(values: list[Any], varies: bool, fill: Any) -> Batched:
     if all(map(is_tensor, values)) and len({(value.dtype, value.ndim) for value in values}) == 1:
-        if not varies and len({value.shape for value in values}) == 1:
-            return torch.stack(values), None
+        if len({value.shape for value in values}) == 1 and not (varies and fill):
+            shapes = (
+                torch.tensor(values[0].shape).repeat(len(values), 1).squeeze(1) if varies and values[0].ndim else None
+            )
+            return torch.stack(values), shapes
         typed = list(map(tensor_view, values))
         arrays = [value.array for value in typed]
         return _pad_arrays(arrays, np.array([array.shape for array in arrays], np.int64), typed[0].type, fill)
@@ -104,10 +107,7 @@ def assemble(structure: Structure, columns: Sequence[Batched], exact: bool) -> A
     return *(batch if structure.kind != "leaf" else [batch]), *(lengths for _, lengths in padded)
 
 
-def collate_rows(rows: list[Any], varying: Collection[str], pad: Mapping[str, Any]) -> tuple[Structure, list[Batched]]:
-    structure = Structure.of(rows[0])
-    columns = zip(structure.names, zip(*map(structure.flatten, rows)))
-    return structure, [
-        collate_values(list(values), name in pad or (name in varying and structure.kind == "dict"), pad.get(name, 0))
-        for name, values in columns
-    ]
+def widen(batch: torch.Tensor, shape: tuple[int, ...], fill: Any) -> torch.Tensor:
+    wide = batch.new_full((len(batch), *shape), fill)
+    wide[tuple(map(slice, batch.shape))] = batch
+    return wide

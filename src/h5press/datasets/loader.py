@@ -82,7 +82,7 @@ class Loader(DataLoader[Any]):
         }
         if seed is None:
             seed = int(torch.randint(2**62, (), generator=options.get("generator"), device="cpu")) if shuffle else 0
-        self._seed, self._rank, self._ranks = seed, 0, 1
+        self._seed, self._rank, self._ranks = int(seed), 0, 1
         if distributed and torch.distributed.is_available() and torch.distributed.is_initialized():
             self._join_ranks()
         self._epoch = self._start = self._position = 0
@@ -145,7 +145,7 @@ class Loader(DataLoader[Any]):
     def set_epoch(self, epoch: int) -> None:
         """After `load_state_dict`, naming the same epoch keeps its place."""
         if epoch != self._epoch or self._epoch_used:
-            self._epoch, self._start, self._position, self._epoch_used = epoch, 0, 0, False
+            self._epoch, self._start, self._position, self._epoch_used = int(epoch), 0, 0, False
 
     @property
     def epoch(self) -> int:

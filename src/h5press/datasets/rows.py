@@ -146,11 +146,16 @@ class HDFDataset(Dataset[Any]):
     def user_attrs(self) -> Any:
         return self._view.shards.first.value_record("user_attrs")
 
+    def _class_column(self) -> str | None:
+        """A transform may have dropped class columns, or renamed the only one."""
+        known = list(self._view.shards.first.classes)
+        kept = [name for name in known if name in self._view.shards.columns] or known[: len(known) == 1]
+        return "label" if "label" in kept else next(iter(kept), None)
+
     @property
     def classes(self) -> list[str] | None:
         """The class names, by number: those of `label`, or of the first class column."""
-        known = self.classes_by_column
-        return known.get("label") or next(iter(known.values()), None)
+        return self.classes_by_column.get(self._class_column() or "")
 
     @property
     def classes_by_column(self) -> dict[str, list[str]]:
@@ -163,10 +168,10 @@ class HDFDataset(Dataset[Any]):
     @property
     def targets(self) -> list[Any]:
         """Each row's class number, as in torchvision's ImageFolder."""
-        names = list(self.classes_by_column)
-        if not names:
-            raise AttributeError(f"{self.path} has no classes")
-        return self._view.stored("label" if "label" in names else names[0], self._stored_rows(range(len(self))))
+        name = self._class_column()
+        if name is None or name not in self._view.shards.columns:
+            raise AttributeError(f"{self.path} has no column of classes")
+        return self._view.stored(name, self._stored_rows(range(len(self))))
 
     def __len__(self) -> int:
         return self._view.shards.length if self._rows is None else len(self._rows)
@@ -241,10 +246,11 @@ class HDFDataset(Dataset[Any]):
         chosen = copy.copy(self)
         chosen._view = self._view
         if rows is not None:
-            picked = self._through_selection(self._positions([rows] if isinstance(rows, int) else rows))
+            picked = self._through_selection(self._positions([rows] if isinstance(rows, int | np.integer) else rows))
             chosen._rows = picked if isinstance(picked, range) else picked.copy()
         if columns is not None:
-            chosen._change(columns=tuple(name for found in _names(columns) for name in self._view.leaves(found)))
+            names = tuple(name for found in _names(columns) for name in self._view.leaves(found))
+            chosen._change(**{"as_tuple" if self._options.as_tuple else "columns": names})
         return chosen
 
     def to_dict(self) -> dict[str, Any]:
@@ -271,9 +277,9 @@ class HDFDataset(Dataset[Any]):
         batches.check_pad(pad or {})
         if bucket is not None or max_tokens is not None:
             lengths = batches.lengths(bucket)
-            lengths = lengths if self._rows is None else lengths[np.asarray(self._rows)]
+            lengths = lengths if self._rows is None else lengths[np.asarray(self._rows, np.int64)]
         content = self.digest or f"{sum(identity.size for _, identity, _ in self._files)} bytes"
-        selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows).data)
+        selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows, np.int64).data)
         if type(self).__getitem__ is not HDFDataset.__getitem__:
             raise RecipeError(
                 "loader() reads whole columns, so it would skip your __getitem__. Pass it as `transform`."
@@ -291,7 +297,9 @@ class HDFDataset(Dataset[Any]):
             or type(self) is not HDFDataset
         ):
             return None
-        return StoredRows(view.shards.first, view.names, None if self._rows is None else np.asarray(self._rows))
+        return StoredRows(
+            view.shards.first, view.names, None if self._rows is None else np.asarray(self._rows, np.int64)
+        )
 
     def __eq__(self, other: object) -> bool:
         """Whether both hold the same values under the same names. Transforms are not compared."""

@@ -18,7 +18,7 @@ from h5press.format.opening import open_table
 from h5press.format.padded import row_blocks
 from h5press.format.records import is_pack
 from h5press.format.table import Table
-from h5press.format.types import storage_dtype
+from h5press.format.types import BFLOAT16_TAG, storage_dtype
 from h5press.format.values import as_tensor, tensor_view
 from h5press.storage.files import Array, FileRef, StrPath, hdf5_errors
 from h5press.storage.lazy_array import LazyArray
@@ -54,8 +54,9 @@ def members(file: FileRef) -> dict[str, list[str]]:
         numbered = {int(found[1]): found[0] for found in map(_MEMBER.fullmatch, names) if found}
         if key and (numbered or not names):
             yield key, [numbered[number] for number in sorted(numbered)]
-        for name in (() if numbered and key else group) if key.count("/") < 32 else ():
-            if isinstance(child := group.get(name), h5py.Group):
+        others = set(names).difference(numbered.values() if key else ()) if key.count("/") < 32 else set()
+        for name in group if others else ():
+            if name in others and isinstance(child := group.get(name), h5py.Group):
                 yield from visit(child, f"{key}/{name}" if key else name)
 
     with hdf5_errors(file.path):
@@ -113,12 +114,12 @@ class HDF5Handler:
                         part in ("", ".") or _MEMBER.fullmatch(part) for part in key.split("/")
                     ):
                         raise DataError(f"{key!r} cannot name a group of tensors.")
-                    group = file.create_group(key)
+                    group = file.require_group(key)
                     for number, tensor in enumerate(tensors):
                         typed = tensor_view(torch.as_tensor(tensor))
                         dataset = group.create_dataset(f"data_{number}", data=typed.array)
                         if typed.type.dtype == "bfloat16":
-                            dataset.attrs["bfloat16"] = True
+                            dataset.attrs[BFLOAT16_TAG] = True
             publish(draft, path)
         finally:
             draft.unlink(missing_ok=True)
@@ -180,7 +181,7 @@ def _arrays_in(file: FileRef) -> Iterator[tuple[str, list[tuple[Any, str]]]]:
         dtypes = {dtype: dtype.name for dtype in {array.dtype for array in arrays}}
         if odd := [dtype for dtype in dtypes if dtype.kind not in "biufc"]:
             raise DataError(f"{file.path}: {key!r} holds {odd[0]} values, which a tensor cannot.")
-        tagged = (dtypes[array.dtype] == "uint16" and "bfloat16" in array.attrs for array in arrays)
+        tagged = (dtypes[array.dtype] == "uint16" and BFLOAT16_TAG in array.attrs for array in arrays)
         yield (
             key,
             [(array, "bfloat16" if is_tagged else dtypes[array.dtype]) for array, is_tagged in zip(arrays, tagged)],

@@ -20,7 +20,7 @@ from h5press.format.structure import Structure
 from h5press.format.table import Rows
 from h5press.format.types import ValueType
 from h5press.recipe import suggest
-from h5press.sources.tables import find_column
+from h5press.sources.table_files import find_column
 from h5press.storage.files import Array
 
 
@@ -59,6 +59,7 @@ class View:
             self.structure = Structure.flat(self.names, "tuple" if "tuple" in shards.structure.kind else "dict")
         for name in (*self.names, *options.keep_padding, *self.column_transforms):
             self.column(name)
+        self._measured: dict[str, tuple[int, ...]] = {}
         self._is_derived = bool(options.keep_padding) or any(name not in shards.columns for name in self.names)
         self.is_plain = not (self._is_derived or options.transform or options.decode == "pil")
 
@@ -102,8 +103,16 @@ class View:
             return Cells(column.type, cells.count, cells.shape_table().flatten(), column.max_shape)
         if name not in self.options.keep_padding or column.shape is not None or not column.type.is_number:
             return cells
-        padded = replace(encode(pad(cells.without_gaps(), column.max_shape)), type=cells.type)
+        padded = replace(encode(pad(cells.without_gaps(), self.largest_shape(name))), type=cells.type)
         return padded if cells.present is None else with_gaps(padded, cells.present)
+
+    def largest_shape(self, name: str) -> tuple[int, ...]:
+        """Another program's variable-length column does not state it."""
+        if name not in self._measured:
+            column = self.column(name)
+            stated = len(column.max_shape) == column.type.ndim
+            self._measured[name] = column.max_shape if stated else tuple(self.shards.shapes(name).max(axis=0).tolist())
+        return self._measured[name]
 
     def _values(self, names: Sequence[str], rows: Rows, stacked: bool) -> list[Any]:
         options, found = self.options, []

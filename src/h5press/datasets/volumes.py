@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset
 
 from h5press.errors import DataError, RecipeError
+from h5press.format.types import dtype_name_of, native_numbers
 from h5press.storage.files import Array, StrPath
 from h5press.storage.lazy_array import LazyArray
 
@@ -24,6 +25,7 @@ class _Volume:
 
     def __init__(self, array: LazyArray, channel_axis: int | None, transpose: Sequence[int]) -> None:
         self._array, self._channel_axis = array, channel_axis
+        self._dtype = dtype_name_of(array)
         stored = [axis for axis in range(array.ndim) if axis != channel_axis]
         self._axes = [stored[axis] for axis in transpose]
         self.shape = tuple(array.shape[axis] for axis in self._axes)
@@ -32,7 +34,7 @@ class _Volume:
         box = [slice(None)] * self._array.ndim
         for axis, start, length in zip(self._axes, corner, size):
             box[axis] = slice(start, start + length)
-        block = self._array[tuple(box)]
+        block = native_numbers(self._array[tuple(box)], self._dtype)
         block = (
             block.transpose(self._axes)[None]
             if self._channel_axis is None
@@ -40,7 +42,7 @@ class _Volume:
         )
         if block.shape[1:] != tuple(size):
             block = np.pad(block, [(0, 0), *((0, wanted - got) for wanted, got in zip(size, block.shape[1:]))])
-        return np.ascontiguousarray(block, block.dtype.newbyteorder("="))
+        return np.ascontiguousarray(block)
 
 
 def _channel_axis(array: LazyArray, others: Sequence[LazyArray], dimensions: int, given: int | None) -> int | None:
@@ -94,6 +96,8 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         stride: int | Sequence[int] | None = None,
         channel_axis: int | None = None,
     ) -> None:
+        if isinstance(patch_size, int):
+            raise RecipeError(f"`patch_size` needs a size for each axis, as in {(patch_size,) * 3}.")
         self.patch_size, dimensions = tuple(patch_size), len(patch_size)
         strides = (stride,) * dimensions if isinstance(stride, int) else tuple(stride or patch_size)
         transpose = list(transpose_axes or range(dimensions))
@@ -127,6 +131,10 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         self.iter_num, self.transforms, self.mode, self.seed = iter_num, transforms, mode, seed
         self.max_attempts, self.foreground_threshold = max(1, max_attempts), foreground_threshold
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # so persistent workers see it
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._epoch.share_memory_()
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)

@@ -9,9 +9,10 @@ import torch
 from torch.utils.data import Dataset
 
 from h5press.datasets.loader import BatchRequest, Loader
-from h5press.datasets.shards import combined_digest
+from h5press.datasets.shards import Shards, combined_digest
 from h5press.datasets.tensor_groups import hdf5_files, member_arrays, members
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
+from h5press.datasets.view import View, ViewOptions
 from h5press.errors import DataError, RecipeError
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack
@@ -22,45 +23,57 @@ from h5press.storage.lazy_array import LazyArray
 from h5press.storage.selection import in_bounds
 
 
-def _segments(file: FileRef, name: str) -> tuple[list[LazyArray], str | None]:
-    """The arrays that hold a column's tokens, and the file's digest."""
+def _runs(file: FileRef, name: str, split: str | None) -> tuple[list[tuple[LazyArray, Array]], str | None]:
+    """The arrays that hold a column's tokens, each with the (start, stop) of its wanted stretches, and the digest."""
     table = open_table(file) if is_pack(file) else None
     known: dict[str, Any] = table.schema.columns if table else members(file)
-    if name not in known:
-        raise RecipeError(f"{file.path} has no column {name!r}.{suggest(name, list(known))}")
+    if name not in known or (split and not table):
+        missing = "split" if name in known else name
+        raise RecipeError(f"{file.path} has no column {missing!r}.{suggest(missing, list(known))}")
     if table is None:
-        return member_arrays(file, name, known[name]), None
+        return [(array, np.array([[0, array.size]])) for array in member_arrays(file, name, known[name])], None
     column = table.schema.columns[name]
-    if (
-        not isinstance(table, Pack)
-        or not column.type.is_number
-        or "int" not in column.type.dtype
-        or (column.missing and column.shape == ())
-    ):
+    has_placeholders = column.missing and column.shape == ()
+    if not isinstance(table, Pack) or not column.type.is_number or "int" not in column.type.dtype or has_placeholders:
         found = column.label if isinstance(table, Pack) else "padded rows"
         raise DataError(f"{file.path}: column {name!r} holds {found}, not tokens. Pack text with `tokenizer`.")
-    return [table.array(column, "values")], table.digest
+    stretches = np.array([[0, column.size]])
+    if split:
+        rows = View(Shards([table]), ViewOptions()).rows_of_split((split,))
+        offsets, apart = np.r_[0, np.cumsum(table.shapes(name).prod(axis=1))], np.diff(rows) > 1
+        stretches = offsets[np.c_[rows[np.r_[True, apart]], rows[np.r_[apart, True]] + 1]]
+    return [(table.array(column, "values"), stretches)], table.digest
 
 
 class WindowDataset(Dataset[dict[str, torch.Tensor]]):
-    """`input_ids` and `target_ids`, one token later, over a column's rows end to end.
+    """`input_ids` and `target_ids`, one token later, over a column's rows end to end, or those of one `split`.
 
     `path` is a pack or a file of tensor groups, or a list, glob or folder of them. `stride` defaults to `window_size`.
     """
 
     def __init__(
-        self, path: StrPath | Sequence[StrPath], column: str, window_size: int, stride: int | None = None
+        self,
+        path: StrPath | Sequence[StrPath],
+        column: str,
+        window_size: int,
+        stride: int | None = None,
+        *,
+        split: str | None = None,
     ) -> None:
-        self.window_size, self.stride = window_size, window_size if stride is None else stride
+        self.window_size, self.stride, self.split = window_size, window_size if stride is None else stride, split
         if min(self.window_size, self.stride) < 1:
             raise RecipeError("`window_size` and `stride` must be at least 1.")
-        found = [_segments(file, column) for file in hdf5_files(path)]
+        found = [_runs(file, column, split) for file in hdf5_files(path)]
         self.digest = combined_digest([digest for _, digest in found])
-        self._arrays = [array for arrays, _ in found for array in arrays if array.size]
+        runs = [(array, stretches) for arrays, _ in found for array, stretches in arrays if array.size]
+        self._arrays = [array for array, _ in runs]
         for array in self._arrays:
             if array.dtype.kind not in "iub":
                 raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
-        self._edges = np.cumsum([0, *(array.size for array in self._arrays)])
+        # Each stretch has its array, where it starts there, and where it starts in the stream.
+        stretches = np.concatenate([np.empty((0, 2), np.int64), *(stretches for _, stretches in runs)])
+        self._owners = np.repeat(np.arange(len(runs)), [len(stretches) for _, stretches in runs])
+        self._starts, self._edges = stretches[:, 0], np.r_[0, np.cumsum(stretches[:, 1] - stretches[:, 0])]
         self.token_count = int(self._edges[-1])
         if self.token_count <= window_size:
             raise DataError(f"{column!r} has {self.token_count:,} tokens, too few for one window of {window_size:,}.")
@@ -69,22 +82,24 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         return (self.token_count - self.window_size - 1) // self.stride + 1
 
     def _tokens(self, windows: Array) -> Array:
-        starts, size = windows * self.stride, self.window_size + 1
-        if len(self._arrays) == 1:
-            return self._within(0, starts)
-        owners = np.searchsorted(self._edges, starts, "right") - 1
-        inside = starts + size <= self._edges[owners + 1]
-        tokens = np.empty((len(starts), size), np.int64)
+        positions, size = windows * self.stride, self.window_size + 1
+        if len(self._starts) == 1:
+            return self._within(0, positions + self._starts[0])
+        stretches = np.searchsorted(self._edges, positions, "right") - 1
+        owners, starts = self._owners[stretches], positions - self._edges[stretches] + self._starts[stretches]
+        inside = positions + size <= self._edges[stretches + 1]
+        tokens = np.empty((len(positions), size), np.int64)
         for owner in np.unique(owners[inside]).tolist():
             mine = inside & (owners == owner)
-            tokens[mine] = self._within(owner, starts[mine] - self._edges[owner])
+            tokens[mine] = self._within(owner, starts[mine])
         for row in np.flatnonzero(~inside).tolist():
-            owner, done = int(owners[row]), 0
+            stretch, done = int(stretches[row]), 0
             while done < size:
-                array, first = self._arrays[owner], int(starts[row] + done - self._edges[owner])
-                count = min(size - done, array.size - first)
-                tokens[row, done : done + count] = array.flat(first, first + count)
-                owner, done = owner + 1, done + count
+                position = int(positions[row]) + done
+                first = position - int(self._edges[stretch] - self._starts[stretch])
+                count = min(size - done, int(self._edges[stretch + 1]) - position)
+                tokens[row, done : done + count] = self._arrays[self._owners[stretch]].flat(first, first + count)
+                stretch, done = stretch + 1, done + count
         return tokens
 
     def _within(self, owner: int, starts: Array) -> Array:
@@ -116,5 +131,10 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         """A DataLoader that shuffles any number of windows in constant memory. The options are those of `Loader`."""
         content = self.digest or f"{self.token_count} tokens"
         return Loader(
-            self, content, f"windows of {self.window_size} every {self.stride}", batch_size, shuffle, **options
+            self,
+            content,
+            f"{self.split or 'all'}: {self.window_size} every {self.stride}",
+            batch_size,
+            shuffle,
+            **options,
         )

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import h5py
 import numpy as np
 
-from h5press.errors import RecipeError, missing_extra
+from h5press.errors import FileError, RecipeError, missing_extra
 from h5press.storage.files import FileRef, StrPath, hdf5_errors
-from h5press.storage.lazy_array import LazyArray
+from h5press.storage.lazy_array import ArraysByName, LazyArray
 from h5press.storage.locate import dataset_keys, resolve
 from h5press.storage.threads import core_count
 
@@ -64,10 +64,10 @@ def open_dset(filename: StrPath, dataset_path: str, distaxes: Axes = "all") -> A
 
 
 class ArrayTree(Mapping[str, Any]):
-    """The arrays of a group: `fields["E/x"]`, `fields.E.x`, or `fields[10:20]` to slice every one."""
+    """The arrays of a group: `fields["E/x"]`, `fields.E.x`, or `fields[10:20]` to slice every one but the scalars."""
 
     def __init__(self, leaves: Mapping[str, Any]) -> None:
-        self.leaves = dict(leaves)
+        self.leaves = dict(leaves)  # a dataset that cannot be opened has its error here
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(path.partition("/")[0] for path in self.leaves))
@@ -77,8 +77,12 @@ class ArrayTree(Mapping[str, Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, str):
-            return ArrayTree({path: array[index] for path, array in self.leaves.items()})
+            return ArrayTree(
+                {path: array[index] if getattr(array, "ndim", 0) else array for path, array in self.leaves.items()}
+            )
         path = index.strip("/")
+        if isinstance(self.leaves.get(path), FileError):
+            raise self.leaves[path]
         if path in self.leaves:
             return self.leaves[path]
         below = {
@@ -94,7 +98,7 @@ class ArrayTree(Mapping[str, Any]):
         return self[name]
 
     def __repr__(self) -> str:
-        return f"ArrayTree({', '.join(f'{path}: {array.dtype} {array.shape}' for path, array in self.leaves.items())})"
+        return f"ArrayTree({', '.join(self.leaves)})"
 
 
 def open(filename: StrPath, datapath: str, distaxes: Axes = "all") -> Any:
@@ -104,14 +108,15 @@ def open(filename: StrPath, datapath: str, distaxes: Axes = "all") -> Any:
         is_group = isinstance(resolve(file, datapath)[1], h5py.Group)
     if not is_group:
         return _as_dask(LazyArray(file, datapath), distaxes)
-    arrays = {key: LazyArray(file, f"{datapath}/{key}") for key in dataset_keys(file, datapath)}
-    return ArrayTree({key: _as_dask(array, distaxes if array.ndim else "all") for key, array in arrays.items()})
+    arrays = ArraysByName(file, datapath, dataset_keys(file, datapath))
+    leaves = {key: _as_dask(array, distaxes if array.ndim else "all") for key, array in arrays.readable.items()}
+    return ArrayTree(leaves | {key: FileError(cause) for key, cause in arrays.failures.items()})
 
 
 def load(array_or_tree: Any) -> Any:
     """Reads an array or a tree into the workers' memory, in parallel, and waits until it is there."""
     is_tree = isinstance(array_or_tree, ArrayTree)
-    loaded = dask.base.persist(*(array_or_tree.leaves.values() if is_tree else [array_or_tree]))
+    loaded = dask.base.persist(*(map(array_or_tree.get, array_or_tree.leaves) if is_tree else [array_or_tree]))
     if _client():
         for future in distributed.wait(loaded).done:
             if future.status == "error":

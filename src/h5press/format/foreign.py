@@ -8,7 +8,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5press.errors import DataError
+from h5press.errors import DataError, FileError
 from h5press.format.cells import Cells
 from h5press.format.encode import convert, encode
 from h5press.format.nested import Typed
@@ -18,7 +18,7 @@ from h5press.format.table import Rows, Table
 from h5press.format.types import BYTES, EMPTY, NESTED, STR
 from h5press.format.values import number_type, whole
 from h5press.storage.files import Array, FileRef, hdf5_errors
-from h5press.storage.lazy_array import LazyArray
+from h5press.storage.lazy_array import ArraysByName
 from h5press.storage.locate import dataset_keys, natural_key, resolve
 
 _JSON_ATTRIBUTES = ("info", "user_attrs", "file_kwds", "load_as_complex", "src_np_dtypes")
@@ -38,10 +38,12 @@ class ForeignTable(Table):
             node = resolve(file, key)[1]
             self._attrs = _plain_attributes(node)
             folder, names = (key, dataset_keys(file, key)) if isinstance(node, h5py.Group) else _split_key(key)
-        suffixes = [self._attrs.get("shape_suffix", "__shape"), *["_shape"] * ("item_type" in self._attrs)]
+        stated = self._attrs.get("shape_suffix")
+        suffixes = [stated] if stated else ["__shape", "_shape"] if "item_type" in self._attrs else ["__shape"]
         self.shape_columns = {name: name + end for end in suffixes for name in names if name + end in names}
         names = [name for name in names if not only or name in only or name in map(self.shape_columns.get, only)]
-        self._arrays = {name: LazyArray(file, f"{folder}/{name}") for name in names if name != RESERVED}
+        names = [name for name in names if name != RESERVED]
+        self._arrays = ArraysByName(file, folder, names)
         self._encoding = str(self._attrs.get("encoding", "utf-8"))
         length = self._common_length(f"{file.path}{key if key != '/' else ''}")
         if manifest:  # our own padded layout: the schema knows what each value was
@@ -49,19 +51,21 @@ class ForeignTable(Table):
             self._keys = {name: padded_name(column) for name, column in self.schema.columns.items()}
         else:
             added = {*self.shape_columns.values(), *map(str, self._attrs.get("added_columns", ()))}
-            shown = [name for name in self._arrays if name not in added]
+            shown = [name for name in names if name not in added]
             is_tuple = self._attrs.get("item_type") == "tuple"
             structure = Structure.flat(sorted(shown, key=natural_key), "tuple") if is_tuple else Structure.flat(shown)
             self.schema = Schema(structure, length, {name: self._describe(name) for name in structure.names})
             self._keys = {name: name for name in shown}
 
     @property
-    def arrays(self) -> dict[str, LazyArray]:
+    def arrays(self) -> ArraysByName:
         return self._arrays
 
     def _common_length(self, where: str) -> int:
-        lengths = {name: array.shape[0] if array.ndim else None for name, array in self._arrays.items()}
+        lengths = {name: array.shape[0] if array.ndim else None for name, array in self._arrays.readable.items()}
         found = set(lengths.values())
+        if not found and self._arrays.failures:
+            raise FileError(next(iter(self._arrays.failures.values())))
         if len(found) != 1 or None in found:
             listed = ", ".join(f"{name} {self._arrays[name].shape}" for name in list(lengths)[:12]) or "no datasets"
             raise UnevenError(
@@ -71,6 +75,8 @@ class ForeignTable(Table):
         return found.pop() or 0
 
     def _describe(self, name: str) -> Column:
+        if name not in self._arrays.readable:
+            return Column(name, name, NESTED, 0, 0, None, ())
         array = self._arrays[name]
         dtype, shape = array.dtype, array.shape[1:]
         if self._attrs.get("load_as_complex", {}).get(name):

@@ -8,12 +8,16 @@ import numpy as np
 
 from h5press.errors import DataError
 from h5press.storage.files import Array
+from h5press.storage.lazy_array import LazyArray
 
 NUMBER_LEAVES = frozenset({"scalar", "numpy", "array", "list", "tensor", "pil"})
 TEXT_LEAVES = frozenset({"str", "path", "date", "datetime", "time", "timedelta", "decimal"})
 ENCODED_LEAVES = frozenset({"image", "audio"})
 BLOB_LEAVES = TEXT_LEAVES | ENCODED_LEAVES | {"bytes", "nested"}
 LEAVES = NUMBER_LEAVES | BLOB_LEAVES | {"null", "empty"}
+
+BFLOAT16_TAG = "bfloat16"
+"""The attribute of a uint16 dataset that holds the bits of bfloat16 numbers."""
 
 MOST_COLUMNS = 10_000
 MOST_NESTING = 32
@@ -61,6 +65,15 @@ def as_numbers(values: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         return (values.astype(np.uint32) << 16).view(np.float32)
     return values.view(dtype) if "64[" in dtype else values
+
+
+def dtype_name_of(array: LazyArray) -> str:
+    return "bfloat16" if array.dtype == np.uint16 and BFLOAT16_TAG in array.attrs else array.dtype.name
+
+
+def native_numbers(block: Array, dtype: str) -> Array:
+    """A block of a dataset whose `dtype_name_of` is `dtype`, as PyTorch can take it."""
+    return as_numbers(np.asarray(block, block.dtype.newbyteorder("=")), dtype)
 
 
 class TypeConflictError(DataError):

@@ -138,6 +138,9 @@ def to_typed(value: Any) -> Typed:
         return numbers("array", np.array(value, order="C"))
     if isinstance(value, bytes | bytearray | memoryview):
         return blob(BYTES, bytes(value))
+    is_time = isinstance(value, datetime.datetime | datetime.timedelta)
+    if is_time and (value != value or getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0)):  # pandas's
+        raise DataError(f"{value!r} does not fit Python's times. Use None for NaT, or NumPy's datetime64")
     for leaf, (kind, to_text, _) in _TEXTS.items():
         if isinstance(value, kind):
             return blob(STR._replace(leaf=leaf), to_text(value).encode("utf-8", "surrogatepass"))

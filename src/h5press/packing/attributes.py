@@ -89,6 +89,8 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str
         name: summarise(pack, column, verified.tallies[name], source.classes.get(name))
         for name, column in layout.schema.columns.items()
     }
+    for name in (job.recipe.split or {}).keys() - statistics.get("split", {}).get("counts", {}).keys():
+        job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.")
     records = {
         "schema": to_json(manifest),
         "checksums": to_json(verified.checksums),

@@ -13,6 +13,7 @@ import h5py
 from h5press.errors import FileError, H5pressError, RecipeError
 from h5press.format.records import FILE_OPTIONS
 from h5press.format.schema import RESERVED, Column, Schema, Stream
+from h5press.format.types import BFLOAT16_TAG
 from h5press.packing.infer import Layout
 from h5press.packing.job import Job, stage
 from h5press.packing.pieces import new_name
@@ -156,6 +157,9 @@ def create(job: Job, layout: Layout) -> Draft:
             name: {role: _create_dataset(job, file, schema, column, stream) for role, stream in column.streams.items()}
             for name, column in schema.columns.items()
         }
+        for column in schema.columns.values():
+            if column.type.dtype == "bfloat16":
+                file[column.streams["values"].path].attrs[BFLOAT16_TAG] = True
         for name, attrs in job.source.attrs.items():
             for key, value in attrs.items() if name in schema.columns and job.pipeline.is_empty else ():
                 if key not in ("DIMENSION_LIST", "REFERENCE_LIST", "CLASS"):  # these point into the other file

@@ -127,17 +127,18 @@ class _Walk:
         if name == "__main__":
             return True  # a script or notebook also holds code that has nothing to do with packing
         for part in _with_parents(name):
+            path = _module_file(part)
+            is_own = not path or is_project_file(path)
             if part not in self.modules:
-                path = _module_file(part)
                 self.modules[part] = "" if "." in part or is_project_file(path) else _library_version(part)
                 if path and is_project_file(path) and os.path.isfile(path):
                     source = Path(path).read_bytes()
                     self.modules[part] = hashlib.sha256(source).hexdigest()
                     for imported in _imported_names(source, part if "__init__" in path else part.rpartition(".")[0]):
                         self.module(imported)
-                elif path:
-                    return False
-        return name not in sys.stdlib_module_names
+            if not is_own:
+                break
+        return is_own and name.partition(".")[0] not in sys.stdlib_module_names
 
     def add(self, value: Any, depth: int = 0) -> None:
         if type(value) in _ATOMS or isinstance(value, os.PathLike):
@@ -200,18 +201,25 @@ class _Walk:
         if not self.module(function.__globals__.get("__name__") or "__main__"):
             return function.__qualname__, tuple(filter(callable, cells))  # a library's decorator may wrap user code
         instructions = [step for code in _nested_code(function.__code__) for step in dis.get_instructions(code)]
+        base = ""
         for step in instructions:
-            if step.opname == "IMPORT_NAME" and step.argval:
-                self.module(step.argval)
+            base = step.argval if step.opname == "IMPORT_NAME" else base
+            if base and step.opname in ("IMPORT_NAME", "IMPORT_FROM"):
+                self.module(base if step.opname == "IMPORT_NAME" else f"{base}.{step.argval}")
         names = sorted({step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
         used = [
             (name, function.__globals__[name]) for name in names if name in function.__globals__ and name[:2] != "__"
         ]
-        # The code in memory is what runs, and it may be older than a helper module's file.
+        # What runs is a helper module as it is in memory, which may differ from its file.
         attributes = sorted({step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")})
-        for _, found in list(used):
-            if isinstance(found, types.ModuleType) and self.module(found.__name__):
-                used += [(name, vars(found)[name]) for name in attributes if callable(vars(found).get(name))]
+        modules = [found for found in (*cells, *(found for _, found in used)) if isinstance(found, types.ModuleType)]
+        for module in modules:  # it grows, with the submodules that are found
+            own = {name: vars(module)[name] for name in attributes if name in vars(module) and name[:2] != "__"}
+            if self.module(module.__name__):
+                used += own.items()
+                modules += [
+                    found for found in own.values() if isinstance(found, types.ModuleType) and found not in modules
+                ]
         return function.__code__, function.__defaults__, function.__kwdefaults__, tuple(cells), tuple(used)
 
 

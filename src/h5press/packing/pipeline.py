@@ -72,43 +72,41 @@ class _MismatchError(DataError):
 class Pipeline:
     def __init__(self, recipe: Recipe, transform: Any, batch_transform: Any, folder: str) -> None:
         self.recipe = recipe
-        self.transform = None if transform is None else steps.UserStep(transform, folder)
-        self.batch_transform = None if batch_transform is None else steps.UserStep(batch_transform, folder)
+        self.transform = None if transform is None else steps.UserStep(transform, folder, recipe.seed or 0)
+        self.batch_transform = (
+            None if batch_transform is None else steps.UserStep(batch_transform, folder, recipe.seed or 0)
+        )
         self.user_steps = [step for step in (self.transform, self.batch_transform) if step]
         steps.share_arguments(recipe.transform_args or {}, self.user_steps)
         self.tokenizer = steps.Tokenizer(recipe.tokenizer, recipe) if recipe.tokenizer else None
         self.dtypes = {name: steps.dtype_name(dtype) for name, dtype in (recipe.dtypes or {}).items()}
-        self._process = socket.gethostname(), os.getpid()
-        self._generators: list[Any] | None = None
+        self._home = self._process = socket.gethostname(), os.getpid()
+        self._generators: dict[Any, list[Any]] = {}
         if recipe.devices and not self.batch_transform:
             raise RecipeError("`devices` is for `batch_transform`, and there is none.")
 
     @property
-    def keeps_structure(self) -> bool:
-        return not (self.batch_transform or self.tokenizer or self.recipe.split)
-
-    @property
     def is_empty(self) -> bool:
-        return self.keeps_structure and not self.transform and not self.dtypes
+        return not (self.user_steps or self.tokenizer or self.recipe.split or self.dtypes)
 
     @property
     def unit(self) -> int:
         """A model's output for a row can depend on the rest of its batch, so batches are always the same inputs."""
         return self.recipe.batch_size if self.batch_transform else 1
 
-    def seed(self, *salt: Any) -> None:
+    def seed(self, step: str, key: int) -> None:
         if self.recipe.seed is not None:
-            seed = xxh3_64_intdigest(repr((self.recipe.seed, *salt)).encode())
+            seed = xxh3_64_intdigest(f"{self.recipe.seed} {step} {key}".encode())
             seed_everything(seed)
-            seed_generators(seed, self._generators or ())
+            seed_generators(seed, self._generators.get((self._process, step), ()))
 
-    def adopt_generators(self, source: Source, transform: Any) -> None:
+    def adopt_generators(self, step: str, *holders: Any) -> None:
         """Once in each process. A worker's copies get seeds of their own, unless `seed` will seed them row by row."""
-        is_copy = self._process != (process := (socket.gethostname(), os.getpid()))
-        if is_copy or self._generators is None:
-            self._process, self._generators = process, find_generators([getattr(source, "dataset", None), transform])
-            if is_copy:
-                seed_generators(secrets.randbits(63), self._generators)
+        self._process = socket.gethostname(), os.getpid()
+        if (self._process, step) not in self._generators:
+            found = self._generators[self._process, step] = find_generators(holders)
+            if self._process != self._home:
+                seed_generators(secrets.randbits(63), found)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -135,9 +133,10 @@ class Pipeline:
                 steps.assign_splits(group, keys, recipe.split, recipe.split_by)
             if group.structure and self.batch_transform:
                 function = self.batch_transform.build(device)
+                self.adopt_generators("batch", function)
                 self.seed("batch", int(keys[0]))
                 with _blaming(f"`batch_transform` failed on the batch that starts at {source.locate(covers.start)}"):
-                    steps.transform_batches(group, function, recipe.batch_size)
+                    steps.transform_batches(group, function, recipe)
             if group.structure:
                 steps.cast_columns(group, self.dtypes)
             for name, fixed in (task.fixed or {}).items():
@@ -215,7 +214,7 @@ class Evaluation:
         self.structure = task.structure
         self._items = map(pickle.loads, task.items) if isinstance(task.items, list) else task.items
         self._transform = pipeline.transform.build() if pipeline.transform else None
-        pipeline.adopt_generators(source, self._transform)
+        pipeline.adopt_generators("row", getattr(source, "dataset", None), self._transform)
         self._ledger = None if task.ledger is None else np.array(task.ledger, LEDGER)
         self._failure: Exception | None = None
         self._produce = self._producer()
@@ -272,7 +271,7 @@ class Evaluation:
         ledger = self._ledger
 
         def seed(index: int) -> None:
-            pipeline.seed(index if ledger is None else int(ledger["key"][index - task.start]))
+            pipeline.seed("row", index if ledger is None else int(ledger["key"][index - task.start]))
 
         def streamed(index: int) -> Any:
             assert items is not None

@@ -145,8 +145,7 @@ class _Scan:
         self._pieces, self._types, self._skipped = [], ColumnTypes(self._source), 0
         for piece in plan.pieces:
             self._accept(piece)
-        if job.pipeline.keeps_structure:
-            dispatcher.structure = dispatcher.structure or self._types.structure
+        dispatcher.structure = None
         dispatcher.todo.extend(plan.gaps(self._source.length))
         job.progress.start("scan", self._source.length and sum(b - a for a, b in dispatcher.todo), "rows")
         if job.recipe.skip_scan:

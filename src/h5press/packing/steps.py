@@ -20,7 +20,8 @@ from h5press.format.values import number_type
 from h5press.packing.pieces import Group
 from h5press.recipe import Recipe, suggest
 from h5press.sources import code
-from h5press.sources.tables import find_column
+from h5press.sources.seeding import keeping_random_state, seed_everything
+from h5press.sources.table_files import find_column
 from h5press.storage.files import Array
 
 _building = threading.Lock()
@@ -29,12 +30,12 @@ _building = threading.Lock()
 class UserStep:
     """A function, or a class that is built once in each process that calls it."""
 
-    def __init__(self, target: Any, folder: str) -> None:
+    def __init__(self, target: Any, folder: str, seed: int) -> None:
         self.spec = target if isinstance(target, str) else None
         self.target = code.load(target, folder) if self.spec else target
         if not callable(self.target):
             raise RecipeError(f"The transform {target!r} is not a function or a class.")
-        self.folder = folder
+        self.folder, self._seed = folder, seed
         self.args: dict[str, Any] = {}
         self._built: Callable[[Any], Any] | None = None
 
@@ -57,7 +58,9 @@ class UserStep:
 
     def _instantiate(self, args: dict[str, Any]) -> Any:
         try:
-            return self.target(**args)
+            with keeping_random_state():
+                seed_everything(self._seed)  # or each worker's model would start from other weights
+                return self.target(**args)
         except Exception as error:
             if is_passing(error):
                 raise
@@ -85,7 +88,9 @@ def share_arguments(args: Mapping[str, Any], steps: list[UserStep]) -> None:
 def _column_named(wanted: str, group: Group, option: str) -> str:
     found = find_column(wanted, list(group.cells))
     if found is None:
-        raise RecipeError(f"`{option}` names {wanted!r}, which is not a column.{suggest(wanted, list(group.cells))}")
+        raise RecipeError(
+            f"`{option}` names {wanted!r}, which the transformed rows lack.{suggest(wanted, list(group.cells))}"
+        )
     return found
 
 
@@ -164,7 +169,8 @@ def assign_splits(group: Group, keys: Array, shares: dict[str, float], by: str |
     _put_column(group, "split", from_blobs(STR, [names[number] for number in chosen.tolist()]))
 
 
-def transform_batches(group: Group, function: Callable[[Any], Any], batch_size: int) -> None:
+def transform_batches(group: Group, function: Callable[[Any], Any], recipe: Recipe) -> None:
+    batch_size = recipe.batch_size
     assert group.structure is not None
     count, outputs, structure = group.covers.rows, list[list[Cells]](), None
     for start in range(0, count, batch_size):
@@ -189,8 +195,13 @@ def transform_batches(group: Group, function: Callable[[Any], Any], batch_size: 
     if rows != count:  # there is no telling which input each row came from, so the first stands for the batch
         group.covers.counts = np.zeros(group.covers.stop - group.covers.start, np.int64)
         group.covers.counts[0] = rows
-    elif splits and structure.kind == "dict" and "split" not in group.cells:
-        _put_column(group, "split", splits)
+    if splits and rows and "split" not in group.cells:
+        if recipe.split and recipe.split_by in group.cells:  # which is right even if the rows have been reordered
+            assign_splits(group, np.empty(0), recipe.split, recipe.split_by)
+        elif rows == count and structure.kind == "dict":
+            _put_column(group, "split", splits)
+        elif recipe.split:
+            raise RecipeError("`batch_transform` must pass the column 'split' on, since it changes the rows.")
 
 
 def dtype_name(dtype: Any) -> str:

@@ -1,10 +1,13 @@
 """Arrays on disk, opened lazily: `.npy`, `.npz`, TIFF stacks, folders of slices and HDF5 datasets."""
 
 import copy
+import logging
 import math
 import os
+import re
 import shutil
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -22,14 +25,34 @@ from h5press.storage.files import Array
 from h5press.storage.locate import natural_key
 
 
+class _Complaints(logging.Handler):
+    """tifffile logs that a stack is cut short, and then reads the part that is there."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.thread, self.messages = threading.get_ident(), list[str]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.thread == self.thread and re.search(
+            "page offset|corrupt|failed to reshape|missing", record.getMessage()
+        ):
+            self.messages.append(re.sub("<.*?> ", "", record.getMessage()))
+
+
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
+    log, complaints = logging.getLogger("tifffile"), _Complaints()
+    log.addHandler(complaints)
     try:
         yield
     except H5pressError:
         raise
     except (ValueError, EOFError, IndexError, RuntimeError, struct.error, zlib.error, zipfile.BadZipFile) as error:
         raise DataError(f"{shown_path(path)} cannot be read: {error}") from None
+    finally:
+        log.removeHandler(complaints)
+    if complaints.messages:
+        raise DataError(f"{shown_path(path)} is truncated or damaged: {complaints.messages[0]}")
 
 
 class DiskArray:
@@ -188,6 +211,11 @@ class SliceFolder(_Planes):
             raise DataError(f"{shown_path(folder)} holds no image slices.")
         self._paths = [os.path.join(folder, name) for name in sorted(names, key=natural_key)]
         first = self._read_slice(self._paths[0])
+        if first.ndim > 3 or (first.ndim == 3 and first.shape[2] > 4):
+            raise DataError(
+                f"{shown_path(self._paths[0])} is a stack of shape {first.shape}, not a slice. Name each stack."
+            )
+        _check_numbering(self._paths)
         super().__init__((len(names), *first.shape), first.dtype, first.ndim)
         if is_tiff(self._paths[0]):
             self.attrs = {name: value for name, value in open_tiff(self._paths[0]).attrs.items() if name != "axes"}
@@ -213,6 +241,19 @@ class SliceFolder(_Planes):
                     f"but the first slice is {self.dtype} {self.shape[1:]}."
                 )
         return np.stack(planes)
+
+
+def _check_numbering(paths: list[str]) -> None:
+    """A missing slice would shift all later ones, and a second channel would be stacked between them."""
+    numbers = [list(map(int, re.findall("[0-9]+", os.path.basename(path)))) for path in paths]
+    counter = next((column for column in zip(*numbers) if len(set(column)) > 1), ())
+    steps = np.diff(counter).tolist()
+    for position, step in enumerate(steps):
+        if step <= 0 or step > min(steps) > 0:
+            raise DataError(
+                f"{shown_path(paths[position])} is followed by {os.path.basename(paths[position + 1])}. Slices must be "
+                "numbered in even steps, with none missing and one file for each."
+            )
 
 
 def is_tiff(path: str) -> bool:

@@ -1,5 +1,6 @@
 """What folders and tables share: rows whose values are loaded from files."""
 
+import copy
 import io
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -86,6 +87,8 @@ class MediaSource(Source):
                 kept[id(tensor)] = (tensor, pixels, xxh3_64_intdigest(pixels.data), value.encoded)
             elif type(value) is Typed:
                 row[name] = from_typed(Typed(value.type, np.ascontiguousarray(value.array)))
+            elif isinstance(value, list | np.ndarray):  # it may be cached, and the transform may change it
+                row[name] = copy.deepcopy(value)
 
         def stored(value: Any) -> Any:
             if id(value) not in kept:

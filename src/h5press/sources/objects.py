@@ -1,5 +1,6 @@
 """Live Python objects: datasets with indexing, iterables, and mappings of columns."""
 
+import copy
 import dataclasses
 import math
 import sys
@@ -61,7 +62,7 @@ class Indexed(Source):
     def settings(self) -> Any:
         """Its code and the functions that it holds. Its other state is what the row fingerprints are for."""
         held = getattr(self.dataset, "__dict__", {})
-        return type(self.dataset), {name: value for name, value in held.items() if callable(value)}
+        return type(self.dataset), {name: found for name, value in held.items() if (found := _functions_in(value))}
 
 
 class Streamed(Source):
@@ -83,6 +84,21 @@ class Streamed(Source):
 
 def _is_array(value: Any) -> bool:
     return is_tensor(value) or (isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape"))
+
+
+def _from_pandas(series: Any) -> Any:
+    """`to_numpy` would make floats of integers with gaps, and NaN of missing text."""
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
+        return series.to_numpy()
+    return [None if gap else value for value, gap in zip(series.astype(object), series.isna())]
+
+
+def _functions_in(value: Any) -> list[Any]:
+    """A short list or dict may be a chain of transforms. A long one is data."""
+    held = list(value.values()) if isinstance(value, dict) and len(value) <= 100 else value
+    if isinstance(held, list | tuple):
+        return [item for item in held if callable(item)] if len(held) <= 100 else []
+    return [value] if callable(value) else []
 
 
 class Columns(Source):
@@ -108,7 +124,7 @@ class Columns(Source):
             return {key: outline(child) for key, child in node.items()} if isinstance(node, Mapping) else None
 
         structure = Structure.of(outline(columns))
-        leaves = [leaf.to_numpy() if hasattr(leaf, "iloc") else leaf for leaf in structure.flatten(columns)]
+        leaves = [_from_pandas(leaf) if hasattr(leaf, "iloc") else leaf for leaf in structure.flatten(columns)]
         return cls(structure, leaves, location)
 
     @staticmethod
@@ -123,7 +139,13 @@ class Columns(Source):
         for leaf in self._leaves.values():
             value = self._slice(leaf, index, index + 1)[0] if _is_array(leaf) else leaf[index]
             # A transform may work in place, and must not change the caller's arrays.
-            values.append(value.clone() if is_tensor(value) else value.copy() if type(value) is np.ndarray else value)
+            values.append(
+                value.clone()
+                if is_tensor(value)
+                else copy.deepcopy(value)
+                if isinstance(value, list | np.ndarray)
+                else value
+            )
         return self._structure.build(values)
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
@@ -158,6 +180,8 @@ def from_object(dataset: Any, location: str) -> Source:
         return own  # type: ignore[no-any-return]
     source: Source
     if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+        if not dataset.columns.is_unique:
+            raise DataError(f"{location} has two columns named {dataset.columns[dataset.columns.duplicated()][0]!r}.")
         source = Columns.of(dict(dataset.items()), location)
     elif isinstance(dataset, Mapping) or _is_array(dataset):
         source = Columns.of(dataset, location)

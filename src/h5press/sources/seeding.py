@@ -7,11 +7,14 @@ import types
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-_SEARCH_DEPTH, _SEARCH_WIDTH = 4, 64
+from h5press.sources.code import is_project_file
+
+_SEARCH_DEPTH, _SEARCH_WIDTH, _MOST_SEARCHED = 10, 64, 5000
 
 
 def _is_generator(value: Any) -> bool:
@@ -22,25 +25,25 @@ def _is_generator(value: Any) -> bool:
 
 def _held_by(value: Any) -> Iterable[Any]:
     if isinstance(value, types.FunctionType):
-        used = [value.__globals__.get(name) for name in value.__code__.co_names]
-        return [*used, *(value.__closure__ or ())]
-    if isinstance(value, types.CellType):
-        return gc.get_referents(value)  # nothing, for a cell that is still empty
-    if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if isinstance(value, list | tuple):
-        return value if len(value) <= _SEARCH_WIDTH else ()
+        own = value.__module__ == "__main__" or is_project_file(value.__globals__.get("__file__"))
+        used = [value.__globals__.get(name) for name in value.__code__.co_names if own]
+        return [*used, value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if isinstance(value, types.CellType | types.MethodType | partial):
+        return gc.get_referents(value)
+    if isinstance(value, list | tuple | dict):
+        return () if len(value) > _SEARCH_WIDTH else value.values() if isinstance(value, dict) else value
     if isinstance(value, type | types.ModuleType) or not hasattr(value, "__dict__"):
         return ()
-    return [*vars(value).values(), *(getattr(type(value), name, None) for name in ("__getitem__", "__call__"))]
+    methods = [getattr(type(value), name, None) for name in ("__getitem__", "__call__", "forward")]
+    return [*vars(value).values(), *methods]
 
 
 def find_generators(values: Iterable[Any]) -> list[Any]:
     """Each worker gets a copy of these, and would draw the same numbers from it as the others."""
-    found, seen = list[Any](), set[int]()
-    for _ in range(_SEARCH_DEPTH + 1):
-        fresh = {id(value): value for value in values if id(value) not in seen}
-        seen |= fresh.keys()
+    found, seen = list[Any](), dict[int, Any]()
+    for _ in range(_SEARCH_DEPTH):
+        fresh = {id(value): value for value in islice(values, _MOST_SEARCHED) if id(value) not in seen}
+        seen |= fresh
         found += filter(_is_generator, fresh.values())
         values = [held for value in fresh.values() for held in _held_by(value)]
     return found

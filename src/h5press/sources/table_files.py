@@ -14,7 +14,8 @@ from h5press.format.types import MOST_COLUMNS
 from h5press.format.values import dumps
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
-from h5press.sources.csv_files import ColumnType, convert_cells, read_head
+from h5press.sources.csv_files import CsvFile
+from h5press.sources.csv_types import ColumnType, convert_cells
 from h5press.sources.media import text_encoding
 
 T = TypeVar("T")
@@ -29,6 +30,13 @@ class Batch(NamedTuple):
     lines: Sequence[int]
     columns: dict[str, Sequence[Any]]
     errors: dict[int, str]
+
+
+def find_column(wanted: str, names: Sequence[str]) -> str | None:
+    """A name as the user typed it, in whatever letter case the file has it."""
+    if wanted in names:
+        return wanted
+    return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
 
 
 def table_format(path: str) -> str | None:
@@ -66,8 +74,17 @@ class TableReader:
         """Each batch, with a text for each row that changes when its content does."""
         raise NotImplementedError
 
-    def settle(self, where: str, as_typed: set[str]) -> None:
-        """Fixes `names` and `kinds`. The columns `as_typed` are not converted."""
+    def settle(self) -> None:
+        """Fixes `names` and `kinds`."""
+
+    def meaning(self, name: str) -> str | None:
+        meanings = self.recipe.columns or {}
+        return next((meanings[wanted] for wanted in meanings if find_column(wanted, self.names) == name), None)
+
+    def is_used(self, name: str) -> bool:
+        recipe = self.recipe
+        wanted = filter(None, [recipe.key, *(recipe.select or ()), *(recipe.columns or ())])
+        return not recipe.select or any(find_column(given, self.names) == name for given in wanted)
 
     def finish(self, name: str, cells: Sequence[Any]) -> Sequence[Any]:
         return cells
@@ -95,12 +112,11 @@ class CsvReader(TableReader):
 
     def batches(self, path: str) -> Iterator[tuple[Batch, list[str]]]:
         with _open_text(path, text_encoding(self.recipe)) as file:
-            head = read_head(file, shown_path(path), "\t" if ".tsv" in path.lower() else ",", self.recipe.header)
-            if head.skipped_lines:
-                self.notes.append(f"{shown_path(path)}: left out {head.skipped_lines} lines above the header.")
+            where = shown_path(path)
+            head = CsvFile(file, where, "\t" if ".tsv" in path.lower() else ",", self.recipe.header)
             names = self._adopt_names(path, [name or f"column{at}" for at, name in enumerate(head.names)])
             self._unnamed |= {name for name, given in zip(names, head.names) if not given}
-            for lines, rows in _batched(head.records, lambda row: sum(map(len, row)) + 50 * len(row)):
+            for lines, rows in _batched(head.records(), lambda row: sum(map(len, row)) + 50 * len(row)):
                 errors = {}
                 if set(map(len, rows)) != {len(names)}:
                     for position, row in enumerate(rows):
@@ -109,14 +125,16 @@ class CsvReader(TableReader):
                         rows[position] = [""] * len(names) if position in errors else row[: len(names)]
                 columns: dict[str, Sequence[Any]] = dict(zip(names, zip(*rows)))
                 for name, cells in columns.items():
-                    self._types.setdefault(name, ColumnType(head.delimiter)).see(cells)
+                    self._types.setdefault(name, ColumnType(head.delimiter)).see(cells, where, lines)
                 ordered = rows if names == self.names else zip(*(columns[name] for name in self.names))
                 yield Batch(path, lines, columns, errors), list(map("\x1f\0".join, ordered))
+        left_out = {"lines above the header": head.titles, "empty rows": head.empty_rows}
+        self.notes += [f"{where}: left out {count:,} {what}." for what, count in left_out.items() if count]
 
-    def settle(self, where: str, as_typed: set[str]) -> None:
+    def settle(self) -> None:
         self.names = [name for name in self.names if name not in self._unnamed or self._types[name].has_values]
         self.kinds = {
-            name: "text" if name in as_typed else self._types[name].settle(where, name) for name in self.names
+            name: self._types[name].settle(name, self.meaning(name)) for name in self.names if self.is_used(name)
         }
 
     def finish(self, name: str, cells: Sequence[Any]) -> Sequence[Any]:
@@ -156,10 +174,10 @@ class JsonLinesReader(TableReader):
         errors[position] = f"{cause}. JSON Lines has one {{...}} object on each line, and nothing else"
         return {}
 
-    def settle(self, where: str, as_typed: set[str]) -> None:
+    def settle(self) -> None:
         self.names = list(self._types)
         mixed = {name for name, types in self._types.items() if types - {type(None)} == {int, float}}
-        self.kinds = {name: "float" if name in mixed - as_typed else "json" for name in self.names}
+        self.kinds = {name: self.meaning(name) or ("float" if name in mixed else "json") for name in self.names}
 
     def finish(self, name: str, cells: Sequence[Any]) -> Sequence[Any]:
         if self.kinds[name] == "float":
@@ -178,9 +196,13 @@ class ParquetReader(TableReader):
                 names, done = self._adopt_names(path, file.schema_arrow.names), 0
                 size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
                 count = max(1, min(_BATCH_ROWS, _BATCH_BYTES * file.metadata.num_rows // max(1, size)))
-                for batch in file.iter_batches(count):
-                    columns: dict[str, Sequence[Any]] = dict(zip(names, map(_from_arrow, batch.columns)))
-                    rows = zip(*(columns[name] for name in self.names))
+                used = {stored: name for stored, name in zip(file.schema_arrow.names, names) if self.is_used(name)}
+                for batch in file.iter_batches(count, columns=list(used) or None):
+                    columns: dict[str, Sequence[Any]] = {
+                        name: _from_arrow(batch[stored], f"{shown_path(path)}, column {name!r}")
+                        for stored, name in used.items()
+                    }
+                    rows = zip(*(columns[name] for name in self.names if name in columns))
                     facts = [dumps(list(row)).decode("latin-1") for row in rows]
                     yield Batch(path, range(done + 1, done + len(batch) + 1), columns, {}), facts
                     done += len(batch)
@@ -188,9 +210,10 @@ class ParquetReader(TableReader):
             raise DataError(f"{shown_path(path)} cannot be read as Parquet: {error}") from None
 
 
-def _from_arrow(column: Any) -> list[Any]:
+def _from_arrow(column: Any, where: str) -> list[Any]:
     """Python values, except that narrow numbers and lists of numbers keep their dtype."""
-    from pyarrow import timestamp, types
+    import pyarrow
+    from pyarrow import types
 
     def is_number(kind: Any) -> bool:
         return bool(types.is_integer(kind) or types.is_floating(kind))
@@ -203,11 +226,16 @@ def _from_arrow(column: Any) -> list[Any]:
         valid = column.is_valid().to_pylist()
         numbers = iter(column.drop_null().to_numpy())
         return [next(numbers) if there else None for there in valid]
-    elif types.is_timestamp(kind) and kind.unit == "ns":
+    if "[ns" in str(kind):  # Python's times stop at microseconds
+        if types.is_nested(kind):
+            raise DataError(f"{where} has times in nanoseconds inside it. Leave it out with `select`.")
+        coarser = pyarrow.duration("us") if types.is_duration(kind) else pyarrow.time64("us")
         try:
-            return list(column.cast(timestamp("us", kind.tz)).to_pylist())
-        except ValueError as error:
-            raise DataError(f"a timestamp has nanoseconds, which a datetime cannot hold: {error}") from None
+            column = column.cast(pyarrow.timestamp("us", kind.tz) if types.is_timestamp(kind) else coarser)
+        except ValueError:
+            raise DataError(
+                f"{where} would lose nanoseconds. Store it as integers, or leave it out with `select`."
+            ) from None
     return list(column.to_pylist())
 
 

@@ -21,17 +21,10 @@ from h5press.recipe import Recipe, suggest
 from h5press.sources.base import Inputs, hash_texts, shown_path
 from h5press.sources.classes import class_name, number_classes
 from h5press.sources.media import MediaSource, read_file
-from h5press.sources.table_files import READERS, Batch, table_format
+from h5press.sources.table_files import READERS, Batch, find_column, table_format
 from h5press.storage.files import Array
 
 _FILE_KINDS = ("image", "mask", "audio", "npy")
-
-
-def find_column(wanted: str, names: Sequence[str]) -> str | None:
-    """A name as the user typed it, in whatever letter case the file has it."""
-    if wanted in names:
-        return wanted
-    return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
 
 
 class TableSource(MediaSource):
@@ -97,9 +90,7 @@ class TableSource(MediaSource):
     def _settle_columns(self) -> None:
         """Maps each column of the pack to the file's. A column that the recipe names takes the recipe's spelling."""
         recipe, where = self.recipe, shown_path(self.location)
-        self._reader.settle(
-            where, {found for name in self._meanings if (found := find_column(name, self._reader.names))}
-        )
+        self._reader.settle()
         spelling = {}
         for wanted in filter(None, [recipe.key, *(recipe.select or ()), *self._meanings]):
             found = find_column(wanted, self._reader.names)
@@ -164,7 +155,7 @@ class TableSource(MediaSource):
         for name, cells in batch.columns.items():
             cell = cells[position]
             if name not in self._file_columns:
-                row[name] = whole(cell) if type(cell) is dict else cell.copy() if isinstance(cell, np.ndarray) else cell
+                row[name] = whole(cell) if type(cell) is dict else cell
                 continue
             row[name], rate = self._load_cell(name, cell, batch.path)
             if self._meanings[name] == "audio":

@@ -126,19 +126,20 @@ class FileRef:
     def __init__(self, path: str, identity: Identity) -> None:
         self.path = path
         self.identity = identity
+        self.named = path  # before links were followed: the files that it names lie beside that
         self._open: OpenFile | None = None
 
     @staticmethod
     def to(path: StrPath) -> "FileRef":
         """The version that is at `path` now."""
-        path = os.path.realpath(path)
+        named, path = os.path.abspath(path), os.path.realpath(path)
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise FileError(f"{path} is not a file. Name an HDF5 file.")
-        return shared_ref(path, Identity.of(status))
+        return shared_ref(path, Identity.of(status), named)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return shared_ref, (self.path, self.identity)
+        return shared_ref, (self.path, self.identity, self.named)
 
     def open(self) -> OpenFile:
         opened = self._open
@@ -177,9 +178,12 @@ _pool: OrderedDict[tuple[str, Identity], weakref.ref[FileRef]] = OrderedDict()
 _pool_lock = threading.RLock()
 
 
-def shared_ref(path: str, identity: Identity) -> FileRef:
+def shared_ref(path: str, identity: Identity, named: str | None = None) -> FileRef:
     """All readers of one version share one reference, and so one descriptor."""
-    return _refs.setdefault((path, identity), FileRef(path, identity))
+    ref = _refs.setdefault((path, identity), FileRef(path, identity))
+    if named and named != path:
+        ref.named = named
+    return ref
 
 
 def _admit(ref: FileRef) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from h5press.errors import FileError
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.contiguous import ContiguousReader
 from h5press.storage.files import Array, FileRef, OpenFile, StrPath, hdf5_errors
@@ -102,3 +103,21 @@ class LazyArray:
                 reader = H5pyReader(self.file, self.key, layout)
             opened.cache[self.key] = reader
         return reader
+
+
+class ArraysByName:
+    """The datasets of a group. One that cannot be opened, such as a dangling link, fails only when it is asked for."""
+
+    def __init__(self, file: FileRef, group: str, names: list[str]) -> None:
+        self.readable: dict[str, LazyArray] = {}
+        self.failures: dict[str, str] = {}
+        for name in names:
+            try:
+                self.readable[name] = LazyArray(file, f"{group}/{name}")
+            except FileError as error:
+                self.failures[name] = str(error)
+
+    def __getitem__(self, name: str) -> LazyArray:
+        if name in self.failures:
+            raise FileError(self.failures[name])
+        return self.readable[name]

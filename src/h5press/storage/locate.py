@@ -61,9 +61,9 @@ def split_path(path: StrPath) -> tuple[str, str | None]:
 
 def find_relative(owner: FileRef, name: str) -> str | None:
     """The file that a link or virtual dataset in `owner` names: beside it, else from the working directory."""
-    folder = os.path.dirname(owner.path)
-    candidates = (os.path.join(folder, name), os.path.join(folder, os.path.basename(name)), name)
-    return next(filter(os.path.isfile, candidates), None)
+    folders = map(os.path.dirname, (owner.named, owner.path))
+    candidates = [os.path.join(folder, tail) for folder in folders for tail in (name, os.path.basename(name))]
+    return next(filter(os.path.isfile, [*candidates, name]), None)
 
 
 def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
@@ -94,8 +94,8 @@ def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
         remaining[:0] = link.path.split("/")
     if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
         # Its data, and even its shape, come from other files, which HDF5 finds relative to this one's path.
-        node = h5py.File(ref.path, "r")[node.name]
-        if Identity.of(os.stat(ref.path)) != ref.identity:
+        node = h5py.File(ref.named, "r")[node.name]
+        if Identity.of(os.stat(ref.named)) != ref.identity:
             raise FileError(f"{ref.path} was replaced after it was opened. Open it again.")
     return ref, node
 

@@ -1,8 +1,8 @@
 """What every way of reading a dataset offers, and the plain way: through h5py."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -59,20 +59,28 @@ class Reader:
         return self.join(starts, starts + size).reshape(-1, size)
 
 
+class _Source(NamedTuple):
+    """Another file that fills `boxes` of a dataset, or all of it. Its `path` is None if it was never there."""
+
+    boxes: Any
+    name: str
+    path: str | None
+
+
 class H5pyReader(Reader):
     """For whatever the direct readers do not know. It refuses where h5py would invent values."""
 
     def __init__(self, ref: FileRef, key: str, layout: Layout) -> None:
         super().__init__(layout)
         self._where = f"{ref.path}: {key!r}"
-        self._gaps: list[tuple[Any, str]] = []
+        self._sources: list[_Source] = []
         with hdf5_errors(self._where):
             dataset = resolve(ref, key)[1]
             self._filters = filters_of(dataset)
-            if self._filters:
+            if self._filters or dataset.is_virtual:
                 import hdf5plugin  # noqa: F401  (importing registers its filters)
             if dataset.is_virtual or dataset.external:
-                self._gaps = _missing_sources(ref, dataset)
+                self._sources = list(_sources_of(ref, dataset))
         self._dataset = dataset
 
     def block(self, wanted: Sequence[Wanted]) -> Array:
@@ -103,35 +111,31 @@ class H5pyReader(Reader):
         return block
 
     def _refuse_gaps(self, wanted: Sequence[Wanted]) -> None:
-        for boxes, source in self._gaps:
-            if boxes is None or any(_touches(wanted, low, high) for low, high in boxes):
-                raise FileError(f"{self._where} takes this data from {source}, which is missing.")
+        for boxes, name, path in self._sources:
+            is_wanted = boxes is None or any(_touches(wanted, low, high) for low, high in boxes)
+            if is_wanted and not (path and os.path.isfile(path)):
+                raise FileError(f"{self._where} takes this data from {name}, which is missing.")
 
 
 def _touches(wanted: Sequence[Wanted], low: Sequence[int], high: Sequence[int]) -> bool:
     return all(np.searchsorted(part, a) < np.searchsorted(part, b, "right") for part, a, b in zip(wanted, low, high))
 
 
-def _missing_sources(ref: FileRef, dataset: h5py.Dataset, depth: int = 0) -> list[tuple[Any, str]]:
-    """For each source that is not there, the boxes that it should fill (None for all) and its name."""
-    if not dataset.is_virtual:
-        return [(None, name) for name, _, _ in dataset.external or () if not os.path.isfile(name)]
+def _sources_of(ref: FileRef, dataset: h5py.Dataset, depth: int = 0) -> Iterator[_Source]:
+    yield from (_Source(None, name, name) for name, _, _ in dataset.external or ())
     if depth > 16:
         raise FileError(f"{ref.path}: {dataset.name!r} is a virtual dataset that contains itself.")
-    gaps = []
-    for source in dataset.virtual_sources():
+    for source in dataset.virtual_sources() if dataset.is_virtual else ():
         if "%b" in source.file_name + source.dset_name:
             continue  # a numbered series: HDF5 ends the dataset at the first one that is missing
         path = ref.path if source.file_name == "." else find_relative(ref, source.file_name)
-        name = f"{source.file_name} ({source.dset_name})"
+        boxes = _boxes(source.vspace, dataset.shape)
         try:
-            owner, inner = resolve(FileRef.to(path), source.dset_name) if path else (ref, None)
+            deeper = list(_sources_of(*resolve(FileRef.to(path), source.dset_name), depth + 1)) if path else []
         except FileError:
-            inner = None
-        deeper = _missing_sources(owner, inner, depth + 1) if inner is not None else []
-        if inner is None or deeper:
-            gaps.append((_boxes(source.vspace, dataset.shape), deeper[0][1] if deeper else name))
-    return gaps
+            path, deeper = None, []
+        yield _Source(boxes, f"{source.file_name} ({source.dset_name})", path)
+        yield from (inner._replace(boxes=boxes) for inner in deeper)
 
 
 def _boxes(space: Any, shape: tuple[int, ...]) -> Any:
