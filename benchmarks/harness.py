@@ -1,6 +1,5 @@
 """Times contenders in turn, and turns their times into ratios."""
 
-import gc
 import os
 import shutil
 import statistics
@@ -39,13 +38,12 @@ def fact(case, text):
 
 
 def seconds(function, *arguments):
-    gc.collect()
     began = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - began
 
 
-def rate(batches, count=len, budget=0.4):
+def rate(batches, count=len, budget=0.3):
     """Things a second, over as many passes as fit the budget. The first batch, which starts workers, is not timed."""
     done, spent = 0, 0.0
     while spent < budget:
@@ -61,15 +59,21 @@ def rate(batches, count=len, budget=0.4):
 
 
 class Race:
-    """Each contender is a function that returns its speed. They take turns, so that drift hits all alike."""
+    """Each contender is a function that returns its speed. They take turns, so that drift hits all alike.
 
-    def __init__(self, case, contenders, unit="rows/s", repeats=REPEATS, warm_up=False):
+    Those named in `once` are not repeated if they are four times slower than the fastest.
+    """
+
+    def __init__(self, case, contenders, unit="rows/s", repeats=REPEATS, warm_up=False, once=()):
         self.case, self.unit = case, unit
         self.speeds = {name: [] for name in contenders}
         for repeat in range(-warm_up, repeats):
             for name, contender in contenders.items():
-                speed = contender()
-                self.speeds[name] += [speed] * (repeat >= 0)
+                speeds = self.speeds[name]
+                is_far_behind = (
+                    repeat > 0 and 4 * speeds[0] < max(found[0] for found in self.speeds.values()) and name in once
+                )
+                speeds += [speeds[0] if is_far_behind else contender()] * (repeat >= 0)
         print(case, {name: self.shown(name) for name in contenders}, file=sys.stderr, flush=True)
 
     def median(self, name):

@@ -27,7 +27,7 @@ print(time.perf_counter() - began)
 
 
 def updates():
-    paths, edits = photo_folder("photos", 20_000, (1024, 768)), itertools.count()
+    paths, edits = photo_folder("photos", 20_000, (640, 480)), itertools.count()
     os.sync()
 
     def update():
@@ -45,7 +45,7 @@ def updates():
         ("nothing changed", [update() for _ in range(3)], 50),
     ):
         yield Line(
-            f"update 20,000 JPEGs, {case}",
+            f"update 20,000 JPEGs of 640 x 480, {case}",
             f"{sorted(times)[1]:.2f} s",
             f"a full pack, {full:.0f} s",
             [full / t for t in times],

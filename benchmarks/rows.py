@@ -1,5 +1,6 @@
 """Packing and reading rows, beside every peer."""
 
+import gc
 from functools import partial
 
 import numpy as np
@@ -11,7 +12,7 @@ from workloads import BATCH, WORKLOADS, Rows
 
 import h5press
 
-SLOW_PEER_ROWS = 2000  # torchwrench packs a few thousand rows a second, and pads each to the longest
+SLOW_PEER_ROWS = 1000  # torchwrench packs a few thousand rows a second, and pads each to the longest
 
 
 def size_of(batch):
@@ -27,7 +28,7 @@ def packing(workload, items, peers, counts):
         columns = {name: np.array([row[name] for row in items]) for name in items[0]}
         contenders["skip_scan"] = writing(len(items), "other.h5", partial(h5press.pack_to_hdf, rows, skip_scan=True))
         contenders["arrays"] = writing(len(items), "other.h5", partial(h5press.pack_to_hdf, columns))
-    race = Race(f"pack {workload}", contenders)
+    race = Race(f"pack {workload}", contenders, once=peers)
     best = race.best(set(peers) - {"the limit"})
     if is_large:
         yield race.line(best, 0.5, note=", the best")
@@ -43,7 +44,7 @@ def packing(workload, items, peers, counts):
 
 
 def check_same(ds, readers):
-    picked = np.array([5, 1, 1500, 77])
+    picked = np.array([5, 1, 900, 77])
     expected = next(iter(ds.select(picked).loader(4)))
     for name, reader in readers.items():
         batch = reader.take(picked)
@@ -84,7 +85,10 @@ def reading(workload, items, peers, counts):
         "workers": speed(lambda: ds.loader(BATCH, True, num_workers=2)),
     }
     race = Race(
-        f"loader(), {workload}", ours | {name: speed(partial(shuffled, name)) for name in readers}, warm_up=True
+        f"loader(), {workload}",
+        ours | {name: speed(partial(shuffled, name)) for name in readers},
+        warm_up=True,
+        once=real,
     )
     best = race.best(real)
     near_limit = 2 * race.median(best) > race.median("the limit")
@@ -94,13 +98,13 @@ def reading(workload, items, peers, counts):
     yield race.line("h5py loop", None, "workers", f"loader(num_workers=2), {workload}", ", no workers")
 
     ours = {"h5press": speed(lambda: DataLoader(ds, BATCH, True, collate_fn=collate))}
-    race = Race(f"stock DataLoader, {workload}", ours | {name: speed(partial(stock, name)) for name in real})
+    race = Race(f"stock DataLoader, {workload}", ours | {name: speed(partial(stock, name)) for name in real}, once=real)
     yield race.line(race.best(real), 2, note=", the best")
     yield race.line("h5py loop", 1.5 if is_large else 5)
 
     def one_by_one(dataset):
         order = np.random.permutation(SLOW_PEER_ROWS).tolist()
-        return partial(rate, lambda: map(dataset.__getitem__, order), lambda _: 1, 0.15)
+        return partial(rate, lambda: map(dataset.__getitem__, order), lambda _: 1, 0.05)
 
     race = Race(
         f"ds[row], {workload}", {"h5press": one_by_one(ds)} | {name: one_by_one(readers[name].dataset) for name in real}
@@ -111,6 +115,7 @@ def reading(workload, items, peers, counts):
 def run():
     for workload, make in WORKLOADS.items():
         items = make()
+        gc.freeze()  # so that no contender pays for collecting the others' objects
         is_dense = not {"text", "tokens"} & items[0].keys()
         peers = {name: peer for name, peer in PEERS.items() if is_dense or name != "TensorDict"}
         counts = dict.fromkeys(peers, len(items)) | {"torchwrench": SLOW_PEER_ROWS}

@@ -55,25 +55,25 @@ def against_pool(case, count, source, only_decoding, **options):
 
 
 def decoding():
-    paths = photo_folder("photos", 3000, (500, 375))
-    yield against_pool("pack a dataset that decodes JPEGs", 3000, Photos(paths), pool(resized, paths))
+    paths = photo_folder("photos", 2000, (500, 375))
+    yield against_pool("pack a dataset that decodes JPEGs", 2000, Photos(paths), pool(resized, paths))
     yield against_pool(
-        "pack an image folder", 3000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
+        "pack an image folder", 2000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
     )
     resizing = pool(partial(from_file, partial(decode_image, mode="RGB", size=224)), paths)
-    yield against_pool("pack an image folder, size=224", 3000, "photos", resizing, size=224)
+    yield against_pool("pack an image folder, size=224", 2000, "photos", resizing, size=224)
     Path("photos.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in paths))
     yield against_pool(
-        "pack a manifest of images, size=224", 3000, "photos.csv", resizing, size=224, columns={"file": "image"}
+        "pack a manifest of images, size=224", 2000, "photos.csv", resizing, size=224, columns={"file": "image"}
     )
 
     os.mkdir("clips")
     soundfile.write("clip.flac", np.random.default_rng(0).normal(0, 0.05, (5 * 44_100, 2)), 44_100)
-    clips = [f"clips/{number}.flac" for number in range(800)]
+    clips = [f"clips/{number}.flac" for number in range(400)]
     for clip in clips:
         os.link("clip.flac", clip)
     converting = pool(partial(from_file, partial(decode_audio, sample_rate=16_000, mono=True)), clips)
-    yield against_pool("pack FLAC clips, to 16 kHz mono", 800, "clips", converting, sample_rate=16_000, mono=True)
+    yield against_pool("pack FLAC clips, to 16 kHz mono", 400, "clips", converting, sample_rate=16_000, mono=True)
 
     stack = np.random.default_rng(0).integers(999, size=(128, 1024, 1024), dtype=np.uint16)
     tifffile.imwrite("stack.tif", stack, compression="zlib")
@@ -88,7 +88,7 @@ def read_planes(path, first):
 def text():
     generator = np.random.default_rng(0)
     words = ["".join(generator.choice(list("abcdefghijklmnop"), size)) for size in generator.integers(2, 9, 20_000)]
-    lines = [" ".join(words[at % 20_000] for at in generator.zipf(1.2, 200)) for _ in range(30_000)]
+    lines = [" ".join(words[at % 20_000] for at in generator.zipf(1.2, 200)) for _ in range(15_000)]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.train_from_iterator(lines[:3000], trainers.BpeTrainer(vocab_size=8000, show_progress=False))
@@ -117,7 +117,7 @@ def resize_batch(batch):
 
 
 def camera():
-    paths = list(map(str, photo_folder("camera", 100, (4000, 3000))))
+    paths = list(map(str, photo_folder("camera", 60, (4000, 3000))))
 
     def hugging_face(path):
         files = datasets.Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
@@ -128,7 +128,7 @@ def camera():
 
     ours = partial(h5press.pack_to_hdf, "camera", size=224)
     contenders = {
-        name: writing(100, f"{name}.out", function)
+        name: writing(60, f"{name}.out", function)
         for name, function in (("h5press", ours), ("Hugging Face", hugging_face), ("LitData", lit))
     }
     race = Race("pack 12-megapixel photos, size=224", contenders)

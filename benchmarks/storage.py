@@ -1,6 +1,7 @@
 """A cold cache, compression, encoded images and verification."""
 
 import gc
+import io
 import os
 from functools import partial
 
@@ -12,7 +13,7 @@ from harness import Race, fact, rate, remove, seconds, sync, writing
 from peers import H5pyLoop, H5pyRows
 from PIL import Image
 from torch.utils.data import DataLoader
-from workloads import BATCH, Rows, images, photo_folder
+from workloads import BATCH, Rows, images, photo, photo_folder
 
 import h5press
 
@@ -56,12 +57,20 @@ def compressed():
             }
             yield Race(f"loader(), {name} rows, {codec}", contenders).line("h5py loop", 3)
             del ds, plain, contenders
-    rows = Rows(items[:300])
-    contenders = {
-        "h5press": writing(300, "a.h5", partial(h5press.pack_to_hdf, rows, compression="gzip")),
-        "h5py loop": writing(300, "b.h5", partial(H5pyLoop.write, rows, compression="gzip", chunks=(1, 3, 224, 224))),
-    }
-    yield Race("pack with gzip, level 4", contenders).line("h5py loop", 2)
+    pictures = [
+        np.array(Image.open(io.BytesIO(photo(number, (224, 224))))).transpose(2, 0, 1).copy() for number in range(20)
+    ]
+    for name, chosen in (
+        ("photographs", [{"image": picture} for picture in pictures] * 15),
+        ("3-bit noise", items[:300]),
+    ):
+        contenders = {
+            "h5press": writing(300, "a.h5", partial(h5press.pack_to_hdf, Rows(chosen), compression="gzip")),
+            "h5py loop": writing(
+                300, "b.h5", partial(H5pyLoop.write, chosen, compression="gzip", chunks=(1, 3, 224, 224))
+            ),
+        }
+        yield Race(f"pack {name} with gzip, level 4", contenders).line("h5py loop", 2)
 
 
 def encoded():

@@ -51,7 +51,7 @@ WORKLOADS = {
     "records of numbers": lambda: records(False),
     "token lists": tokens,
     "3 KB images": lambda: images(50_000, 32 - 3 * SEED),
-    "150 KB images": lambda: images(3000, 224 + 16 * SEED),
+    "150 KB images": lambda: images(2000, 224 + 16 * SEED),
 }
 
 

@@ -18,11 +18,10 @@ from h5press.datasets.collate import (
 from h5press.datasets.view import View
 from h5press.errors import DataError, RecipeError
 from h5press.format.decode import to_rows
+from h5press.format.direct import batch_getter
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
-from h5press.format.table import Pack, Rows
 from h5press.format.types import ENCODED_LEAVES
-from h5press.format.values import as_tensor
 from h5press.storage.files import Array
 
 
@@ -35,11 +34,8 @@ class Batches:
         self._view = view = View(view.shards, view.options._replace(keep_padding=())) if self._kept_padding else view
         self._columns = columns = [_as_selected(view, view.column(name), selection) for name in view.names]
         self._varying = {column.name for column in columns if column.shape is None and column.type.is_number}
-        table = view.shards.first
-        self._pack = table if len(view.shards.tables) == 1 and isinstance(table, Pack) else None
         # These are copied from the file straight into the padded batch.
-        direct = {c.name for c in columns if self._pack and c.shape is None and _is_dense(c) and c.type.ndim == 1}
-        self._gathered = [name for name in view.names if name not in direct]
+        self._padded = {c.name for c in columns if view.pack and c.shape is None and _is_dense(c) and c.type.ndim == 1}
         text_is_listed = view.structure.kind == "dict"  # in a tuple, default_collate gives a tuple of strings
         self.can_imitate_default_collate = (
             self._rows_view.is_plain
@@ -70,20 +66,16 @@ class Batches:
         axis = int((high - low).argmax()) if (high > low).any() else -1
         return np.asarray(shapes[:, axis] * np.delete(np.where(high > low, high, 1), axis).prod())
 
-    def as_default_collate(self, rows: Rows) -> Any:
-        view = self._view
-        columns = [
-            as_tensor(cells.values.reshape(cells.count, *column.max_shape), cells.type.dtype)
-            if cells.type.is_number
-            else to_rows(cells)
-            for column, cells in zip(self._columns, view.shards.read(view.names, rows))
-        ]
-        return columns if view.structure.kind == "tuple" else view.structure.build(columns)
+    def as_default_collate(self, rows: Array) -> Any:
+        structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {})]
+        return columns if structure.kind == "tuple" else structure.build(columns)
 
     def batch(self, rows: Any, pad: Mapping[str, Any], collate_fn: Callable[[list[Any]], Any] | None) -> Any:
         view = self._view
         if collate_fn is not None:
             return collate_fn(self._rows_view.items(rows))
+        if view.is_plain and all(getters := view.short_cuts(batch_getter)):
+            return view.structure.build([get(rows) for get in getters])
         structure, columns = (
             (view.structure, self._from_cells(rows, pad)) if view.is_plain else self._from_rows(rows, pad)
         )
@@ -94,23 +86,19 @@ class Batches:
         return assemble(structure, columns, exact=bool(view.options.as_tuple))
 
     def _from_cells(self, rows: Array, pad: Mapping[str, Any]) -> list[Batched]:
-        shards = self._view.shards
-        gathered = dict(zip(self._gathered, shards.read(self._gathered, rows))) if self._gathered else {}
-        columns: list[Batched] = []
-        for column in self._columns:
-            name, fill = column.name, pad.get(column.name, 0)
-            if name not in gathered:
-                assert self._pack is not None
-                buffers, shapes = self._pack.row_buffers(name, rows)
-                if padded := pad_buffers(buffers, shapes[:, 0], column.type, fill):
-                    columns.append(padded)
-                    continue
-                gathered[name] = shards.read([name], rows)[0]
-            cells = gathered[name]
-            columns.append(
-                (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
-            )
-        return columns
+        getters = self._view.short_cuts(batch_getter)
+        return [
+            (get(rows), None) if get else self._column(column, rows, pad) for get, column in zip(getters, self._columns)
+        ]
+
+    def _column(self, column: Column, rows: Array, pad: Mapping[str, Any]) -> Batched:
+        view, fill = self._view, pad.get(column.name, 0)
+        if view.pack and column.name in self._padded:
+            buffers, shapes = view.pack.row_buffers(column.name, rows)
+            if padded := pad_buffers(buffers, shapes[:, 0], column.type, fill):
+                return padded
+        cells = view.shards.read([column.name], rows)[0]
+        return (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
 
     def _from_rows(self, rows: Array, pad: Mapping[str, Any]) -> tuple[Structure, list[Batched]]:
         """After a transform, a leaf stands for the stored column that had its name, or its place in the tuple."""

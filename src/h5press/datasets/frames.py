@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -16,6 +17,7 @@ from h5press.format.opening import open_table
 from h5press.format.records import is_pack
 from h5press.format.table import Pack
 from h5press.format.types import dtype_name_of, native_numbers
+from h5press.storage import buffers
 from h5press.storage.files import FileRef, StrPath
 from h5press.storage.lazy_array import LazyArray
 from h5press.storage.locate import dataset_keys, expand_paths, natural_key
@@ -146,7 +148,10 @@ class Single(Dataset[torch.Tensor]):
             if not block.size:
                 raise DataError(f"The crop {self.domain.crop} leaves nothing of {layer}, of shape {array.shape}.")
             if frame is None:
-                frame = torch.empty((len(layers), *block.shape[::-1]), dtype=self.dtype)
+                memory = buffers.empty(
+                    (len(layers), block.shape[1], block.shape[0] * self.dtype.itemsize), np.dtype(np.uint8)
+                )
+                frame = torch.from_numpy(memory).view(self.dtype)
             frame[number].copy_(torch.from_numpy(native_numbers(block, dtype_name_of(array))).T)
         assert frame is not None
         return self.domain.transform(frame) if self.domain.transform else frame

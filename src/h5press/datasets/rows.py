@@ -231,7 +231,8 @@ class HDFDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not HDFDataset.__getitem__:  # a subclass has its own idea of a row
             return [self[index] for index in indices]
-        view, rows = self._view, self._stored_rows(in_bounds(np.asarray(indices), len(self)))
+        view, rows = self._view, in_bounds(np.asarray(indices), len(self))
+        rows = np.asarray(self._through_selection(rows))
         if self._batches.can_imitate_default_collate and goes_straight_to_default_collate():
             return [Collated(self._batches.as_default_collate(rows))]
         return view.items(rows)

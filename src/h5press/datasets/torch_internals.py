@@ -1,8 +1,10 @@
 """Every use of PyTorch's private names. tests/test_torch_internals.py fails if one of them moves."""
 
 import sys
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
@@ -30,8 +32,16 @@ def _stack_wanting_gradient(batch: list[torch.Tensor], **_: Any) -> torch.Tensor
 
 default_collate_fn_map[Collated] = lambda batch, **_: batch[0].batch
 default_collate_fn_map[_WantsGradient] = _stack_wanting_gradient
-_STOCK_COLLATORS = dict(default_collate_fn_map)
-_IS_STOCK = all(function.__module__ in (default_collate.__module__, __name__) for function in _STOCK_COLLATORS.values())
+_COLLATED_TYPES = (dict, tuple, torch.Tensor, np.ndarray, np.float64, np.int64, np.bool_, float, bool, str)
+
+
+@lru_cache(1)
+def _collates_as_usual(collators: tuple[tuple[Any, Any], ...]) -> bool:
+    """Other libraries add collators for their own types, which is harmless. A user may replace one for ours."""
+    foreign = [
+        kind for kind, function in collators if getattr(function, "__module__", None) != default_collate.__module__
+    ]
+    return not any(issubclass(ours, kind) for kind in foreign for ours in _COLLATED_TYPES)
 
 
 def goes_straight_to_default_collate() -> bool:
@@ -44,10 +54,8 @@ def goes_straight_to_default_collate() -> bool:
         frame = frame.f_back
     if frame is None or frame.f_code is not _FETCH:
         return False
-    return (
-        frame.f_locals["self"].collate_fn is default_collate
-        and _IS_STOCK
-        and default_collate_fn_map == _STOCK_COLLATORS
+    return frame.f_locals["self"].collate_fn is default_collate and _collates_as_usual(
+        tuple(default_collate_fn_map.items())
     )
 
 

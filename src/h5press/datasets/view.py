@@ -1,5 +1,6 @@
 """How stored cells become the items that a dataset gives: selection, padding, casts and transforms."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -13,15 +14,16 @@ from h5press.datasets.shards import Shards
 from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.decode import to_pil, to_rows
+from h5press.format.direct import value_getter
 from h5press.format.encode import encode, with_gaps
 from h5press.format.padded import pad, row_blocks
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
-from h5press.format.table import Rows
+from h5press.format.table import Pack, Rows
 from h5press.format.types import ValueType
 from h5press.recipe import suggest
 from h5press.sources.table_files import find_column
-from h5press.storage.files import Array
+from h5press.storage.files import Array, OpenFile
 
 
 class ViewOptions(NamedTuple):
@@ -61,6 +63,10 @@ class View:
             self.column(name)
         self._measured: dict[str, tuple[int, ...]] = {}
         self._is_derived = bool(options.keep_padding) or any(name not in shards.columns for name in self.names)
+        is_one_pack = len(shards.tables) == 1 and not self._is_derived
+        self.pack = shards.first if is_one_pack and isinstance(shards.first, Pack) else None
+        self._gives_stored_values = options.cast == "none" and options.decode != "pil" and not self.column_transforms
+        self._short_cuts: weakref.WeakKeyDictionary[OpenFile, dict[Any, list[Any]]] = weakref.WeakKeyDictionary()
         self.is_plain = not (self._is_derived or options.transform or options.decode == "pil")
 
     def column(self, name: str) -> Column:
@@ -139,9 +145,22 @@ class View:
         items = self.structure.build_rows(self._values(self.names, rows, False), len(rows))
         return items if self.row_transform is None else list(map(self.row_transform, items))
 
+    def short_cuts(self, make: Callable[[Pack, OpenFile, Column], Any]) -> list[Any]:
+        """What `make` gives for each column. It lasts as long as the open file, which is checked on every call."""
+        if self.pack is None:
+            return [None] * len(self.names)
+        opened = self.pack.file.check()
+        made = self._short_cuts.get(opened) or self._short_cuts.setdefault(opened, {})
+        if make not in made:
+            made[make] = [make(self.pack, opened, self.shards.columns[name]) for name in self.names]
+        return made[make]
+
     def item(self, row: int, columns: Any) -> Any:
         structure, names = (self.structure, self.names) if columns is None else self._chosen(columns)
-        item = structure.build([values[0] for values in self._values(names, range(row, row + 1), False)])
+        if columns is None and self._gives_stored_values and all(getters := self.short_cuts(value_getter)):
+            item = structure.build([get(row) for get in getters])
+        else:
+            item = structure.build([values[0] for values in self._values(names, range(row, row + 1), False)])
         return item if self.row_transform is None or columns is not None else self.row_transform(item)
 
     def columns(self, rows: Rows, columns: Any) -> Any:

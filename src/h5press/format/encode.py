@@ -92,13 +92,19 @@ def from_blobs(value_type: ValueType, blobs: Sequence[Any], joined: bytes | None
     )
 
 
+def shape_table(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | Array | None:
+    """As `Cells.shapes` takes them. None if they differ in their number of dimensions."""
+    if shapes.count(shapes[0]) == len(shapes):
+        return shapes[0]
+    if len(set(map(len, shapes))) > 1:
+        return None
+    return np.fromiter(chain.from_iterable(shapes), np.int64).reshape(len(shapes), -1)
+
+
 def _from_arrays(value_type: ValueType, arrays: list[Array]) -> Cells | None:
-    shapes = list(map(_SHAPE, arrays))
-    table: tuple[int, ...] | Array = shapes[0]
-    if shapes.count(shapes[0]) < len(shapes):
-        if len(set(map(len, shapes))) > 1:
-            return None
-        table = np.fromiter(chain.from_iterable(shapes), np.int64).reshape(len(shapes), -1)
+    table = shape_table(list(map(_SHAPE, arrays)))
+    if table is None:
+        return None
     values = np.concatenate(arrays, axis=0 if value_type.ndim == 1 else None)
     return Cells(value_type, len(arrays), stored_form(values), table)
 

@@ -80,15 +80,15 @@ class Pack(Table):
         if array is None:
             array = LazyArray(self.file, stream.path)
             if (array.shape, array.dtype, array.file) != (stream.shape, stream.dtype, self.file):
-                raise self._damaged(column, f"/{stream.path} does not match the schema")
+                raise self.damaged(column, f"/{stream.path} does not match the schema")
             opened = self.file.open()
             reader = array.reader(opened)
             if isinstance(reader, ChunkedReader) and not reader.complete:
-                raise self._damaged(column, "some chunks are missing")
+                raise self.damaged(column, "some chunks are missing")
             self._arrays[stream.path] = array
         return array
 
-    def _damaged(self, column: Column, cause: str) -> FileError:
+    def damaged(self, column: Column, cause: str) -> FileError:
         return FileError(f"{self.file.path}, column {column.name!r}, is damaged: {cause}. Run h5press verify on it.")
 
     def _reader(self, opened: OpenFile, column: Column, role: str) -> Reader:
@@ -130,11 +130,11 @@ class Pack(Table):
         if len(lengths) and (
             bounds.view(np.uint64).max() > column.size or lengths.view(np.uint64).max() > math.prod(column.max_shape)
         ):
-            raise self._damaged(column, "its offsets are out of order")
+            raise self.damaged(column, "its offsets are out of order")
         if shapes is None:
             return lengths.reshape(-1, 1)
         if (shapes.view(np.uint64) > column.max_shape).any() or (shapes.prod(axis=1) != lengths).any():
-            raise self._damaged(column, "its shapes do not match its offsets")
+            raise self.damaged(column, "its shapes do not match its offsets")
         return shapes
 
     def _index_range(self, opened: OpenFile, column: Column, rows: range) -> tuple[int, int, Any, Array | None]:

@@ -45,6 +45,7 @@ def write_attributes(job: Job, verified: Verified | None) -> Summary:
         # The same rows under new fingerprints are published too, or every later run would evaluate them again.
         if changed or previous is None or _has_new_fingerprints(previous, manifest, scanned.ledger()):
             path = _complete(job, verified, manifest)
+            verified.draft.write_behind.wait()
             job.check_cancelled()
             _publish(job, path)
         return job.finish(schema.length, verified.digest, changed=changed, **scanned.counts(schema.length))

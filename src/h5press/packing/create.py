@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +21,7 @@ from h5press.recipe import suggest
 from h5press.sources.base import Volume
 from h5press.sources.volumes import CHUNK_SIDE
 from h5press.storage.codecs import Filter, filter_options, filters_of
-from h5press.storage.publish import writing_hdf5
+from h5press.storage.publish import WriteBehind, writing_hdf5
 
 PAGE = 4096
 _ROW_CHUNK_BYTES = 8 << 10
@@ -46,6 +46,7 @@ class Draft:
     layout: Layout
     path: Path
     targets: dict[str, dict[str, Target]]
+    write_behind: WriteBehind
     filled: dict[int, Any] = field(default_factory=dict)
 
     @property
@@ -172,4 +173,4 @@ def create(job: Job, layout: Layout) -> Draft:
                 start = part.span(schema.columns[name], "values")[0]
                 places.setdefault(part.piece.name, {})[name] = (targets[name]["values"].offset or 0) + start
     layout.scanned.spool.note_places(path, places)
-    return Draft(layout, path, targets)
+    return Draft(layout, path, targets, job.stack.enter_context(closing(WriteBehind(path))))

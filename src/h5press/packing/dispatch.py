@@ -14,13 +14,16 @@ import cloudpickle
 from h5press.errors import DataError
 from h5press.format.structure import Structure
 from h5press.packing.evaluate import Result, evaluate, finish_on_device
+from h5press.packing.evaluation import stream_items
 from h5press.packing.job import Job
 from h5press.packing.pieces import Spool
-from h5press.packing.pipeline import Fixed, Task, stream_items
+from h5press.packing.pipeline import Fixed, Task
 from h5press.sources.base import PIECE_BYTES
 from h5press.storage.files import Array
 
 ENDLESS = 2**62
+# Rows this cheap are usually in memory, and a forked worker would spend as long copying the pages that it touches.
+_CHEAP_SECONDS = 8e-6
 _TASK_SECONDS, _SMALL_TASK_SECONDS, _PROBE_SECONDS = 0.5, 0.03, 0.01
 
 
@@ -34,10 +37,14 @@ class Dispatcher:
         self.todo: deque[tuple[int, int]] = deque()
         self.seconds_each = 0.0
         self._left = 0
-        self._size = self._unit = job.pipeline.unit
+        self.task_size = self._unit = job.pipeline.unit
         self._spent = 0.0
         self._position = 0
         self._stream = job.source.stream() if job.source.length is None else None
+
+    @property
+    def knows_the_cost(self) -> bool:
+        return self._spent > _PROBE_SECONDS
 
     def run(self, spool: Spool, most_inputs: int | None = None) -> Iterator[Result]:
         """Evaluates all that is left, or just the next `most_inputs`."""
@@ -61,7 +68,7 @@ class Dispatcher:
     def _tasks(self, budget: list[int], just_one: bool) -> Iterator[Task]:
         while self.todo and budget[0] > 0:
             start, end = self.todo[0]
-            size = -(-min(self._size, budget[0]) // self._unit) * self._unit
+            size = -(-min(self.task_size, budget[0]) // self._unit) * self._unit
             task = self._task(start, min(end, start + size))
             if self.todo and task.stop < end:
                 self.todo[0] = (task.stop, end)
@@ -106,9 +113,9 @@ class Dispatcher:
                 warmed_up = self._spent > 0  # the first task also pays for imports
                 self._spent += result.seconds if warmed_up else 1e-9
                 self.seconds_each = result.seconds / result.inputs
-                if self._spent > _PROBE_SECONDS:
+                if self.knows_the_cost and (self.seconds_each > _CHEAP_SECONDS or self._spent > _TASK_SECONDS):
                     workers.expect(self._spent if self._left > ENDLESS // 2 else self._left * self.seconds_each)
-                self._size = self._next_size(result)
+                self.task_size = self._next_size(result)
             yield result
 
     def _next_size(self, result: Result) -> int:
@@ -121,7 +128,7 @@ class Dispatcher:
             seconds = _PROBE_SECONDS
         most_bytes = (2 if self._job.recipe.devices else 8) * PIECE_BYTES
         size = min(
-            seconds / each, most_bytes * result.inputs / (result.nbytes or 1), 16 * max(self._size, result.inputs)
+            seconds / each, most_bytes * result.inputs / (result.nbytes or 1), 16 * max(self.task_size, result.inputs)
         )
         return max(1, int(size))
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from h5press.errors import DataError
 from h5press.format.structure import Structure
 from h5press.packing.context import Handle
+from h5press.packing.evaluation import Evaluation
 from h5press.packing.pieces import Group, Piece, Spool, new_name
-from h5press.packing.pipeline import Evaluation, Task
+from h5press.packing.pipeline import Task
 from h5press.sources.base import PIECE_BYTES, Source
 
 _PIECE_SECONDS = 2.0

@@ -2,9 +2,7 @@
 
 import io
 import os
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -165,30 +163,6 @@ def _ranges(draft: Draft, destination: Destination, groups: list[list[Piece]]) -
             yield Range(number, parts, tails, draft.layout.scanned.model)
 
 
-@contextmanager
-def _flushing(path: Path) -> Iterator[None]:
-    """Has the disk write while the cores copy, so that little is left for the sync at publishing."""
-    stopped, failures = threading.Event(), list[OSError]()
-
-    def flush() -> None:
-        try:
-            with open(path, "rb") as file:
-                while not stopped.wait(0.02):
-                    os.fsync(file.fileno())
-        except OSError as error:
-            failures.append(error)  # Linux reports a failed write to one sync only
-
-    thread = threading.Thread(target=flush, name="h5press-flush", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stopped.set()
-        thread.join()
-    if failures:
-        raise failures[0]
-
-
 @stage("fill")
 def fill(job: Job, draft: Draft) -> Full:
     layout, spool = draft.layout, draft.layout.scanned.spool
@@ -201,19 +175,18 @@ def fill(job: Job, draft: Draft) -> Full:
     job.progress.start("fill", sum(sizes), "B")
     job.progress.advance(sum(sizes[number] for number in draft.filled))
     function, released = partial(fill_range, job.handle, spool, destination), 0
-    with ExitStack() as stack:
-        if sum(sizes) > 2 * PIECE_BYTES and not draft.is_chunked and job.recipe.layout != "padded":
-            stack.enter_context(_flushing(draft.path))
-        for result in job.workers.map(function, _ranges(draft, destination, groups), outside_gil=not evaluates):
-            draft.filled[result.number] = result
-            job.warn(result.warnings)
-            job.progress.advance(sizes[result.number])
-            # Only earlier ranges borrow from a piece. Compressed values cannot be restored from the draft.
-            while released in draft.filled and not draft.is_chunked:
-                for piece in groups[released]:
-                    if piece.store == "spool":
-                        spool.release(piece)
-                released += 1
+    for result in job.workers.map(function, _ranges(draft, destination, groups), outside_gil=not evaluates):
+        draft.filled[result.number] = result
+        if job.recipe.layout != "padded":  # whose draft is not what is published
+            draft.write_behind.nudge()
+        job.warn(result.warnings)
+        job.progress.advance(sizes[result.number])
+        # Only earlier ranges borrow from a piece. Compressed values cannot be restored from the draft.
+        while released in draft.filled and not draft.is_chunked:
+            for piece in groups[released]:
+                if piece.store == "spool":
+                    draft.write_behind.later(partial(spool.release, piece))
+            released += 1
     results = [draft.filled[number] for number in range(len(groups))]
     if draft.is_chunked:
         _add_chunks(job, draft, results)

@@ -1,6 +1,7 @@
 """Local worker processes: how they start, and how they end with their parent."""
 
 import fcntl
+import gc
 import multiprocessing
 import os
 import secrets
@@ -71,6 +72,7 @@ def _start_worker(parent: int, forked: bool, threads: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
     if forked:
+        gc.freeze()  # a collection would touch, and so copy, every object of the parent
         _reopen_files()
     seed_everything(secrets.randbits(64))
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):

@@ -198,6 +198,8 @@ class _Scan:
             if is_dense and len(types) == 1 and not fixed[name].nullable:
                 regular[name] = present[0]
         dispatcher.fixed = fixed
+        while dispatcher.todo and not dispatcher.knows_the_cost:
+            self._collect(dispatcher.task_size)
         recipe = job.recipe
         in_place = not (recipe.compression or recipe.col_kwds or recipe.max_errors or recipe.devices or job.cluster)
         one_each = all(piece.covers.counts is None for piece in self._pieces)
@@ -212,7 +214,6 @@ class _Scan:
             return
         row_bytes = sum(profile.nbytes // profile.count for profile in regular.values())
         left = sum(stop - start for start, stop in dispatcher.todo)
-        job.workers.expect(left * dispatcher.seconds_each)
         fair_share = -(-left // (4 * max(1, job.workers.count)))
         size = min(
             PIECE_BYTES // (row_bytes or 1), int(_UNEVALUATED_SECONDS / (dispatcher.seconds_each or 0.1)), fair_share

@@ -4,8 +4,9 @@ from h5press.errors import DataError
 from h5press.format.cells import Cells
 from h5press.packing.context import Handle
 from h5press.packing.evaluate import collecting_warnings, join_groups
+from h5press.packing.evaluation import Evaluation
 from h5press.packing.pieces import Piece, Spool
-from h5press.packing.pipeline import Evaluation, Task
+from h5press.packing.pipeline import Task
 
 
 class PieceReader:

@@ -5,7 +5,8 @@ import dataclasses
 import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from operator import itemgetter
+from functools import partial
+from operator import getitem, itemgetter
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,7 @@ class Indexed(Source):
         super().__init__(location)
         self.dataset = dataset
         self.length = len(dataset)
-
-    def item(self, index: int) -> Any:
-        return self.dataset[index]
+        self.item = partial(getitem, dataset)  # type: ignore[method-assign]  # one Python call less for each row
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
         """A list holds all its items at once, so none can overwrite another and they need no copies."""

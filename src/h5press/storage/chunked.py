@@ -7,12 +7,14 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import h5py
 import numpy as np
 
 from h5press.errors import FileError
+from h5press.storage import buffers
 from h5press.storage.codecs import DECODE_ERRORS, decode_chunk
 from h5press.storage.files import Array, OpenFile
 from h5press.storage.locate import Layout
@@ -56,6 +58,8 @@ class ChunkedReader(Reader):
         self._grid = tuple(-(-size // step) for size, step in zip(self.shape, chunks))
         self._chunk_bytes = math.prod(chunks) * self.dtype.itemsize
         self._threaded = bool(layout.filters) and self._chunk_bytes >= _THREADED_CHUNK_BYTES
+        # Random rows of a much larger dataset would seldom be found in the cache again.
+        self._fits = math.prod(self.shape) * self.dtype.itemsize <= CACHE_BYTES
         self._whole_rows = chunks[1:] == self.shape[1:]
         # h5py reads zeros where the file says that chunks are never filled.
         never_filled = dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
@@ -102,7 +106,7 @@ class ChunkedReader(Reader):
         return chunk
 
     def block(self, wanted: Sequence[Wanted]) -> Array:
-        result = np.empty([len(positions) for positions in wanted], self.dtype)
+        result = buffers.empty([len(positions) for positions in wanted], self.dtype)
         strides = [math.prod(self._grid[axis + 1 :]) for axis in range(len(wanted))]
         overlaps = list(itertools.product(*map(_overlaps, wanted, self._chunks, strides)))
         only_slices = all(isinstance(positions, range) for positions in wanted)
@@ -124,6 +128,14 @@ class ChunkedReader(Reader):
     def take(self, rows: Array) -> Array:
         if not self._whole_rows or not len(rows):
             return super().take(rows)
+        if self._chunks[0] == 1:  # each chunk is a row, and is copied while it is still in the core's cache
+            result = buffers.empty((len(rows), self._chunk_bytes), np.dtype(np.uint8))
+
+            def copy(position: int) -> None:
+                result[position].data[:] = self._chunk(int(rows[position]), self._fits)
+
+            spread(copy, range(len(rows)), self._threaded)
+            return np.ndarray((len(rows), *self.shape[1:]), self.dtype, result)
         return self.windows(rows * self.row_size, self.row_size).reshape(len(rows), *self.shape[1:])
 
     def pieces(self, starts: Array, stops: Array) -> list[Any]:
@@ -132,7 +144,12 @@ class ChunkedReader(Reader):
         size = self._chunk_bytes
         ranges = list(zip((starts * self.dtype.itemsize).tolist(), (stops * self.dtype.itemsize).tolist()))
         numbers = list({n for start, stop in ranges if stop > start for n in range(start // size, -(-stop // size))})
-        chunks = {n: memoryview(chunk) for n, chunk in zip(numbers, spread(self._chunk, numbers, self._threaded))}
+        chunks = {
+            n: memoryview(chunk)
+            for n, chunk in zip(
+                numbers, spread(partial(self._chunk, keep=self._fits or len(ranges) == 1), numbers, self._threaded)
+            )
+        }
         pieces: list[Any] = []
         for start, stop in ranges:
             first, skipped = divmod(start, size)

@@ -67,10 +67,10 @@ def _unlz4(data: Any, size: int) -> bytes:
     for start in range(0, total, block_size):
         wanted = min(block_size, total - start)
         (stored,) = struct.unpack_from(">I", data, position)
-        block = data[position + 4 : position + 4 + stored]
+        block = memoryview(data)[position + 4 : position + 4 + stored]
         blocks.append(block if stored == wanted else lz4.block.decompress(block, wanted))
         position += 4 + stored
-    return b"".join(blocks)
+    return blocks[0] if len(blocks) == 1 else b"".join(blocks)
 
 
 _DECOMPRESS: dict[int, Callable[[Any, int], Any]] = {GZIP: deflate.zlib_decompress, ZSTD: _unzstd, LZ4: _unlz4}

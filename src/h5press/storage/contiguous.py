@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from h5press.storage import buffers
 from h5press.storage.files import Array, OpenFile, read_exactly
 from h5press.storage.locate import Layout
 from h5press.storage.readers import Reader
 from h5press.storage.threads import idle_cores, spread
 
 _THREADED_BYTES = 4 << 20
-_WARM_STREAK = 8
+_WARM_STREAK, _WARM_INTERVAL = 8, 32
 
 
 class Prefetcher:
@@ -32,7 +33,7 @@ class Prefetcher:
 
     def due(self) -> bool:
         self._warm_checks += 1
-        return self._warm_checks <= _WARM_STREAK or self._warm_checks % _WARM_STREAK == 0
+        return self._warm_checks <= _WARM_STREAK or self._warm_checks % _WARM_INTERVAL == 0
 
     def prepare(self, starts: Array, stops: Array) -> None:
         if not len(starts):
@@ -79,12 +80,18 @@ class ContiguousReader(Reader):
         self._opened = weakref.proxy(opened)  # the open file owns this reader
         self._offset = offset
         self._row_bytes = self.row_size * self.dtype.itemsize
+        self._is_aligned = offset % self.dtype.alignment == 0
         self._prefetcher = Prefetcher(opened)
 
     @cached_property
     def view(self) -> Array:
         """The dataset itself, read-only."""
         return np.ndarray(self.shape, self.dtype, self._opened.plain_map, self._offset)
+
+    @cached_property
+    def random_view(self) -> Array:
+        """The same, for reading here and there."""
+        return np.ndarray(self.shape, self.dtype, self._opened.random_map, self._offset)
 
     @cached_property
     def _bytes(self) -> memoryview:
@@ -105,10 +112,12 @@ class ContiguousReader(Reader):
             starts = rows * self._row_bytes + self._offset
             self._prefetcher.prepare(starts, starts + self._row_bytes)
         if len(rows) * self._row_bytes < _THREADED_BYTES:
+            if self._is_aligned:
+                return self.random_view.take(rows, 0)
             taken = self._rows.take(rows, 0)
         else:
             taken, source, step = (
-                np.empty((len(rows), self._row_bytes), np.uint8),
+                buffers.empty((len(rows), self._row_bytes), np.dtype(np.uint8)),
                 self._rows,
                 -(-len(rows) // idle_cores()),
             )

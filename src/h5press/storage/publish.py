@@ -7,6 +7,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -120,3 +121,30 @@ def prune_versions(output: Path, keep: int) -> None:
         version.unlink()
     with suppress(OSError):
         beside(output, "versions").rmdir()
+
+
+class WriteBehind:
+    """Syncs a file again and again while it is being written, so that little is left for the sync that publishes it.
+
+    Removing a file waits for a sync that is under way, so such chores are done on the same thread.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._thread = ThreadPoolExecutor(1, "h5press-sync")
+        self._syncs: list[Future[None]] = []
+
+    def nudge(self) -> None:
+        if sum(not waiting.done() for waiting in self._syncs[-2:]) < 2:
+            self._syncs.append(self._thread.submit(sync, self._path))
+
+    def later(self, chore: Callable[[], None]) -> None:
+        self._thread.submit(chore)
+
+    def wait(self) -> None:
+        """Linux reports a failed write to one sync only, so it must be raised from here."""
+        for waiting in self._syncs:
+            waiting.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()

@@ -1,0 +1,91 @@
+"""Every fast path has a plain twin, and both give the same."""
+
+import numpy as np
+import pytest
+import torch
+from format_samples import ROWS
+from helpers import assert_same, pack
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from h5press import H5pressError, HDFDataset
+from h5press.format.direct import batch_getter, value_getter
+from h5press.packing.usual_rows import UsualRows
+from h5press.storage import buffers
+
+DIRECT = [
+    {
+        "int": row,
+        "numpy": np.float16(row),
+        "zero_d": np.array(row),
+        "tensor": torch.full((2, 2), row),
+        "large": np.full(9000, row),
+        "text": "é\0"[:row],
+        "ids": [row] * (1 + 4000 * row),
+    }
+    for row in range(3)
+]
+
+
+@pytest.mark.parametrize("rows", [DIRECT, ROWS], ids=["direct", "every kind"])
+def test_short_cuts_agree_with_cells(rows):
+    ds = pack(rows)
+    plain = HDFDataset(["out.h5", "out.h5"]).select(range(3))  # several files always go by way of cells
+    assert all(ds._view.short_cuts(value_getter)) == (rows is DIRECT) and any(ds._view.short_cuts(batch_getter))
+    assert_same([ds[row] for row in range(3)], [plain[row] for row in range(3)])
+    for size in (2, 3):
+        assert_same(list(ds.loader(size)), list(plain.loader(size)))
+
+
+ODD = [
+    None,
+    1,
+    np.ones(2, "f4"),
+    np.ones((1, 2)),
+    np.ones(3)[::-1],
+    np.ones(2, ">f8"),
+    torch.ones(2),
+    torch.ones(2, requires_grad=True),
+    [1.0],
+    object(),
+]
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from([np.zeros(2), torch.zeros(2), 0]),
+    st.dictionaries(st.integers(0, 59), st.sampled_from(ODD), max_size=2),
+)
+def test_usual_rows_agree_with_the_general_way(usual, odd):
+    def outcome():
+        try:
+            return pack(({"x": odd.get(row, usual), "row": row} for row in range(60)), num_workers=0).digest
+        except H5pressError as error:
+            return str(error).partition(":")[0] in [f"row {row}" for row in (*odd, 1, 2)]
+
+    fast = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(UsualRows, "like", lambda *_: None)
+        assert fast and fast == outcome()
+
+
+def test_usual_rows_take_the_quick_way(monkeypatch):
+    counts, read = [], UsualRows.read
+    monkeypatch.setattr(
+        UsualRows, "read", lambda self, produce, a, b: counts.append(b - a) or read(self, produce, a, b)
+    )
+    pack(range(5000), transform=lambda row: (np.ones(2), row), num_workers=0)
+    assert sum(counts) > 4900
+
+
+def test_memory_is_recycled_only_when_nothing_refers_to_it():
+    def allocate():
+        return buffers.empty((17, 1 << 20), np.dtype("u1"))
+
+    first = allocate()
+    address, tensor = first.ctypes.data, torch.from_numpy(first.view("i1")[3:].T)[5]
+    del first
+    second = allocate()
+    assert second.ctypes.data != address
+    del tensor
+    assert allocate().ctypes.data == address
