@@ -12,7 +12,7 @@ from h5press.format.encode import shape_table
 from h5press.format.nested import Typed
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
-from h5press.format.values import freeze
+from h5press.format.values import IMMUTABLE, freeze
 
 _UNCHANGING = ("scalar", "numpy", "str", "bytes")
 
@@ -89,7 +89,8 @@ class UsualRows:
                     shapes.append(value.shape)
                     values[position] = value.tobytes()
                 for position in others:
-                    values[position] = freeze(values[position])
+                    if type(values[position]) not in IMMUTABLE:
+                        values[position] = freeze(values[position])
             except (TypeError, KeyError, ValueError, RuntimeError):
                 odd = Odd(item)
                 break

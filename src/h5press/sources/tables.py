@@ -6,7 +6,7 @@ import pickle
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
@@ -76,8 +76,7 @@ class TableSource(MediaSource):
                             for key, fact in named
                         ]
                         for name, found in labels.items():
-                            spelled = {cell: _label(cell) for cell in set(map(_hashable, _cells_of(batch, name)))}
-                            found += map(spelled.__getitem__, map(_hashable, _cells_of(batch, name)))
+                            found += _map_labels(_cells_of(batch, name), str)
                 except UnicodeError as error:
                     raise DataError(
                         f"{shown_path(path)} is not {self.recipe.encoding} text ({error}). "
@@ -126,8 +125,7 @@ class TableSource(MediaSource):
         source = self._sources[name]
         cells = self._reader.finish(source, batch.columns.get(source) or [None] * len(batch.lines))
         if name in self._numbers:
-            numbers = {cell: self._numbers[name].get(_label(cell)) for cell in set(map(_hashable, cells))}
-            return [numbers[_hashable(cell)] for cell in cells]
+            return _map_labels(cells, self._numbers[name].get)
         return cells
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
@@ -204,10 +202,12 @@ def _cells_of(batch: Batch, wanted: str) -> Sequence[Any]:
     return [None] * len(batch.lines) if name is None else batch.columns[name]
 
 
-def _hashable(cell: Any) -> Any:
-    if isinstance(cell, list | dict | np.ndarray):
-        raise DataError(f"A class must be one name or number, not {cell!r:.60}. Encode several with a transform.")
-    return cell
+def _map_labels(cells: Sequence[Any], function: Callable[[str], Any]) -> list[Any]:
+    try:
+        known = {cell: function(_label(cell)) for cell in set(cells)}
+    except TypeError:
+        raise DataError("A class must be one name or number, not a list. Encode several with a transform.") from None
+    return list(map(known.__getitem__, cells))
 
 
 def _label(cell: Any) -> str:
