@@ -59,7 +59,7 @@ def _unzstd(data: Any, size: int) -> bytes:
     return _zstd.reader.decompress(data, size)
 
 
-def _unlz4(data: Any, size: int) -> bytes:
+def _unlz4(data: Any, size: int) -> Any:
     total, block_size = struct.unpack_from(">QI", data)
     if total != size:
         raise ValueError("the LZ4 frame has the wrong size")
