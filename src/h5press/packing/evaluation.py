@@ -23,7 +23,6 @@ from h5press.sources import code
 from h5press.sources.base import SKIP, Source
 
 _GROUP_BYTES, _GROUP_SECONDS = 1 << 20, 0.25
-_COLUMN_BYTES = 16 << 10  # each column of a group has a fixed cost
 _MOST_ITEMS, _MOST_COLUMN_ROWS = 1024, 32768
 _SEVERAL: tuple[type, ...] = (GeneratorType, map, filter, type(iter([])))
 
@@ -98,8 +97,7 @@ class Evaluation:
             if group.covers.stop < stop and self._odd is None:
                 return
             if unit == 1:
-                budget = min(8 * _GROUP_BYTES, max(_GROUP_BYTES, _COLUMN_BYTES * len(group.cells)))
-                growth = min(8, budget / (nbytes or 1), _GROUP_SECONDS / (time.perf_counter() - began))
+                growth = min(8, _GROUP_BYTES / (nbytes or 1), _GROUP_SECONDS / (time.perf_counter() - began))
                 size = max(1, min(most, int(size * growth)))
             start = group.covers.stop
 
