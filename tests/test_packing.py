@@ -168,7 +168,7 @@ def test_forked_workers_do_not_share_a_file_position():
 def test_a_script_with_no_main_guard_on_the_paths_that_macos_takes():
     Path("script.py").write_text(
         "import os, sys, h5press, torch, h5press.packing.workers\n"
-        "del os.sched_getaffinity, os.RWF_NOWAIT, os.posix_fadvise, os.copy_file_range\n"
+        "for name in 'sched_getaffinity RWF_NOWAIT posix_fadvise copy_file_range'.split(): vars(os).pop(name, None)\n"
         "sys.platform = 'darwin'\n"
         "print('ran', flush=True)\n"
         "ds = h5press.pack_to_hdf(range(99), 'out.h5', lambda row: (2 * row, os.getpid()), num_workers=2)\n"
