@@ -22,7 +22,7 @@ import json, os, signal, sys, time, h5press
 from h5press.api import pack as api
 from h5press.packing import attributes
 
-Path = __import__("pathlib").Path
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 def slow(row):
     time.sleep(float(os.getenv("DELAY", 0)))
     return row
