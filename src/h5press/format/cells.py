@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5press.errors import FileError
-from h5press.format.types import BLOB_LEAVES, EMPTY, NULL, ValueType
+from h5press.format.types import EMPTY, ValueType
 from h5press.storage.files import Array
 
 
@@ -146,11 +146,6 @@ class Profile:
             found = EMPTY if value_type.leaf == "list" and not high[0] else value_type
             seen = {} if missing == count else {found: 0 if present is None else int(present.argmax())}
         return Profile(value_type, count, size, missing, low, high, seen)
-
-    @property
-    def is_regular(self) -> bool:
-        """Whether a row count is enough to know where every value is."""
-        return self.low == self.high and not self.missing and self.type.leaf not in BLOB_LEAVES and self.type != NULL
 
     @property
     def nbytes(self) -> int:

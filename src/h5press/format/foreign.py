@@ -33,7 +33,6 @@ class ForeignTable(Table):
 
     def __init__(self, file: FileRef, key: str, manifest: dict[str, Any], only: Sequence[str] | None = None) -> None:
         super().__init__(file, manifest)
-        self.key = None if key == "/" else key
         with hdf5_errors(file.path):
             node = resolve(file, key)[1]
             self._attrs = _plain_attributes(node)

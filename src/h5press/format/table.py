@@ -30,7 +30,6 @@ class Table:
     def __init__(self, file: FileRef, manifest: dict[str, Any]) -> None:
         self.file = file
         self.manifest = manifest
-        self.key: str | None = None
 
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         raise NotImplementedError
