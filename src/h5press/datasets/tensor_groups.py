@@ -21,8 +21,8 @@ from h5press.format.table import Table
 from h5press.format.types import BFLOAT16_TAG, storage_dtype
 from h5press.format.values import as_tensor, tensor_view
 from h5press.storage.files import Array, FileRef, StrPath, hdf5_errors
-from h5press.storage.lazy_array import LazyArray
-from h5press.storage.locate import Layout, expand_paths, is_stored_as, natural_key
+from h5press.storage.lazy_array import LazyArray, open_arrays
+from h5press.storage.locate import expand_paths, natural_key
 from h5press.storage.publish import publish, writing_hdf5
 
 _MEMBER = re.compile(r"data_([0-9]+)")
@@ -67,29 +67,7 @@ def members(file: FileRef) -> dict[str, list[str]]:
 
 
 def member_arrays(file: FileRef, key: str, names: list[str]) -> list[LazyArray]:
-    """Asks HDF5 as little as it can of each tensor: making an h5py Dataset costs more than reading a small one."""
-    arrays, stored_type, dtype, plain = [], None, np.dtype("u1"), False
-    with hdf5_errors(file.path):
-        opened = file.check()
-        group = opened.h5[key].id
-        for name in names:
-            dataset = h5py.h5d.open(group, name.encode())
-            found, shape, offset = dataset.get_type(), dataset.shape, dataset.get_offset()
-            if stored_type is None or not found.equal(stored_type):
-                stored_type, dtype = found.copy(), found.dtype
-                plain = is_stored_as(found, dtype)
-            size = math.prod(shape or ()) * dtype.itemsize
-            if (
-                plain
-                and offset
-                and shape is not None
-                and dataset.get_storage_size() == size
-                and offset + size <= file.identity.size
-            ):
-                arrays.append(LazyArray.located(file, f"/{key}/{name}", Layout(shape, dtype, offset)))
-            else:
-                arrays.append(LazyArray(file, f"{key}/{name}"))
-    return arrays
+    return list(open_arrays(file, (f"{key}/{name}" for name in names)))
 
 
 def _number_columns(table: Table) -> list[str]:
@@ -199,6 +177,6 @@ def _strides(shape: tuple[int, ...]) -> list[int]:
 def _copy(array: LazyArray | Array, target: Array) -> None:
     if isinstance(array, LazyArray) and array.layout.offset is not None and array.dtype.isnative:
         opened = array.file.open()
-        if os.preadv(opened.descriptor, [target.data], array.layout.offset) == len(target):
+        if os.preadv(opened.raw.descriptor, [target.data], array.layout.offset) == len(target):
             return
     target.view(array.dtype.newbyteorder("="))[:] = np.asarray(array).reshape(-1)

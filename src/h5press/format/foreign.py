@@ -113,8 +113,7 @@ class ForeignTable(Table):
 
     def _block(self, key: str, rows: Rows) -> Array:
         array = self._arrays[key]
-        opened = array.file.check()
-        reader = array.reader(opened)
+        reader = array.reader(array.file.check())
         block = reader.index(slice(rows.start, rows.stop)) if isinstance(rows, range) else reader.take(rows)
         return np.asarray(block if block.dtype.isnative else block.astype(block.dtype.newbyteorder("=")))
 

@@ -15,7 +15,7 @@ from h5press.format.schema import Column, Schema
 from h5press.format.values import loads
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.files import Array, FileRef, OpenFile
-from h5press.storage.lazy_array import LazyArray
+from h5press.storage.lazy_array import LazyArray, open_arrays
 from h5press.storage.readers import Reader
 
 Rows = range | Array
@@ -77,11 +77,10 @@ class Pack(Table):
         stream = column.streams[role]
         array = self._arrays.get(stream.path)
         if array is None:
-            array = LazyArray(self.file, stream.path)
+            (array,) = open_arrays(self.file, [stream.path])
             if (array.shape, array.dtype, array.file) != (stream.shape, stream.dtype, self.file):
                 raise self.damaged(column, f"/{stream.path} does not match the schema")
-            opened = self.file.open()
-            reader = array.reader(opened)
+            reader = array.reader(self.file.open())
             if isinstance(reader, ChunkedReader) and not reader.complete:
                 raise self.damaged(column, "some chunks are missing")
             self._arrays[stream.path] = array

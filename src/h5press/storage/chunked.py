@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,7 +15,7 @@ import numpy as np
 from h5press.errors import FileError
 from h5press.storage import buffers
 from h5press.storage.codecs import DECODE_ERRORS, decode_chunk
-from h5press.storage.files import Array, OpenFile
+from h5press.storage.files import Array, RawFile
 from h5press.storage.locate import Layout
 from h5press.storage.readers import Reader
 from h5press.storage.selection import Wanted
@@ -48,11 +47,10 @@ _serial_numbers = itertools.count()
 
 
 class ChunkedReader(Reader):
-    def __init__(self, opened: OpenFile, dataset: h5py.Dataset, layout: Layout, chunks: tuple[int, ...]) -> None:
+    def __init__(self, file: RawFile, dataset: h5py.Dataset, layout: Layout, chunks: tuple[int, ...]) -> None:
         super().__init__(layout)
-        self._opened = weakref.proxy(opened)  # the open file owns this reader
-        self._descriptor = opened.descriptor
-        self._where = f"{opened.path}: {dataset.name!r}"
+        self._file = file
+        self._where = f"{file.path}: {dataset.name!r}"
         self._serial = next(_serial_numbers)
         self._chunks = chunks
         self._grid = tuple(-(-size // step) for size, step in zip(self.shape, chunks))
@@ -77,8 +75,8 @@ class ChunkedReader(Reader):
         offset, size, _, *corner = table[0].tolist()
         if block := dataset.file.userblock_size:  # whether offsets count it depends on the HDF5 version
             stored = dataset.id.read_direct_chunk(tuple(corner))[1]
-            table[:, 0] += 0 if os.pread(self._descriptor, size, offset) == stored else block
-        file_size = os.fstat(self._descriptor).st_size
+            table[:, 0] += 0 if os.pread(self._file.descriptor, size, offset) == stored else block
+        file_size = os.fstat(self._file.descriptor).st_size
         if table.min() < 0 or table[:, :2].max() > file_size or table[:, :2].sum(axis=1).max() > file_size:
             raise FileError(f"{self._where} has chunks outside the file, which is truncated or damaged.")
         table = table[(table[:, 3:] < self.shape).all(axis=1)]
@@ -96,7 +94,7 @@ class ChunkedReader(Reader):
             offset, size, skipped = self._places[number].tolist()
             if not size:
                 return np.full(self._chunks, self._fill, self.dtype).tobytes()
-            stored = os.pread(self._descriptor, size, offset)
+            stored = os.pread(self._file.descriptor, size, offset)
             try:
                 chunk = decode_chunk(stored, self.layout.filters, skipped, self._chunk_bytes, self.dtype.itemsize)
             except DECODE_ERRORS as error:

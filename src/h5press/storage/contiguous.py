@@ -3,14 +3,13 @@
 import math
 import mmap
 import os
-import weakref
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from h5press.storage import buffers
-from h5press.storage.files import Array, OpenFile, read_exactly
+from h5press.storage.files import Array, RawFile, read_exactly
 from h5press.storage.locate import Layout
 from h5press.storage.readers import Reader
 from h5press.storage.threads import idle_cores, spread
@@ -25,8 +24,8 @@ class Prefetcher:
     That costs a system call a range, so it is done only while spot checks find pages missing.
     """
 
-    def __init__(self, opened: OpenFile) -> None:
-        self._opened = weakref.proxy(opened)
+    def __init__(self, file: RawFile) -> None:
+        self._file = file
         self._probe = [bytearray(1)]
         self._warm_checks = 0
         self._cold_batches = 0
@@ -46,7 +45,7 @@ class Prefetcher:
             order = np.argsort(starts)
             starts, stops = starts[order] // mmap.PAGESIZE * mmap.PAGESIZE, np.maximum.accumulate(stops[order])
             apart = np.flatnonzero(starts[1:] > stops[:-1])
-            advise = self._opened.random_map.madvise
+            advise = self._file.random_map.madvise
             for start, stop in zip(starts[np.r_[0, apart + 1]].tolist(), stops[np.r_[apart, -1]].tolist()):
                 # Linux cuts one request to the device's read-ahead size, 128 KiB at the least.
                 for position in range(start, stop, 128 << 10):
@@ -54,7 +53,7 @@ class Prefetcher:
 
     def _is_cached(self, offset: int) -> bool:
         try:
-            os.preadv(self._opened.descriptor, self._probe, offset, os.RWF_NOWAIT)
+            os.preadv(self._file.descriptor, self._probe, offset, os.RWF_NOWAIT)
         except BlockingIOError:
             return False
         except (OSError, AttributeError):
@@ -75,28 +74,28 @@ def _faulted_lately() -> bool:
 
 
 class ContiguousReader(Reader):
-    def __init__(self, opened: OpenFile, layout: Layout, offset: int) -> None:
+    def __init__(self, file: RawFile, layout: Layout, offset: int) -> None:
         super().__init__(layout)
-        self._opened = weakref.proxy(opened)  # the open file owns this reader
+        self._file = file
         self._offset = offset
         self._row_bytes = self.row_size * self.dtype.itemsize
         self._is_aligned = offset % self.dtype.alignment == 0
-        self._prefetcher = Prefetcher(opened)
+        self._prefetcher = Prefetcher(file)
 
     @cached_property
     def view(self) -> Array:
         """The dataset itself, read-only."""
-        return np.ndarray(self.shape, self.dtype, self._opened.plain_map, self._offset)
+        return np.ndarray(self.shape, self.dtype, self._file.plain_map, self._offset)
 
     @cached_property
     def random_view(self) -> Array:
         """The same, for reading here and there."""
-        return np.ndarray(self.shape, self.dtype, self._opened.random_map, self._offset)
+        return np.ndarray(self.shape, self.dtype, self._file.random_map, self._offset)
 
     @cached_property
     def _bytes(self) -> memoryview:
         size = math.prod(self.shape) * self.dtype.itemsize
-        return memoryview(self._opened.random_map)[self._offset : self._offset + size]
+        return memoryview(self._file.random_map)[self._offset : self._offset + size]
 
     @cached_property
     def _rows(self) -> Array:
@@ -128,8 +127,8 @@ class ContiguousReader(Reader):
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken)
 
     def flat(self, start: int, stop: int) -> Array:
-        width, opened = self.dtype.itemsize, self._opened
-        data = read_exactly(opened.descriptor, self._offset + start * width, (stop - start) * width, opened.path)
+        width, file = self.dtype.itemsize, self._file
+        data = read_exactly(file.descriptor, self._offset + start * width, (stop - start) * width, file.path)
         return data.view(self.dtype)
 
     def pieces(self, starts: Array, stops: Array) -> list[Any]:

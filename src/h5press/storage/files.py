@@ -43,11 +43,11 @@ class Identity(NamedTuple):
         return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-class _PositionedFile(io.RawIOBase):
-    """Owns a descriptor, and reads it with `pread`: forked readers would share an ordinary file's position."""
+class RawFile(io.RawIOBase):
+    """Owns a descriptor, and reads it by maps or `pread`: forked readers would share an ordinary file's position."""
 
-    def __init__(self, descriptor: int) -> None:
-        self.descriptor = descriptor
+    def __init__(self, descriptor: int, path: str) -> None:
+        self.descriptor, self.path = descriptor, path
         self._position = 0
         weakref.finalize(self, os.close, descriptor).atexit = False
 
@@ -60,6 +60,17 @@ class _PositionedFile(io.RawIOBase):
         count = os.preadv(self.descriptor, [buffer], self._position)
         self._position += count
         return count
+
+    @cached_property
+    def plain_map(self) -> mmap.mmap:
+        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+
+    @cached_property
+    def random_map(self) -> mmap.mmap:
+        """A map without read-ahead, which on a cold cache would read many times the bytes wanted."""
+        mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
+        mapped.madvise(mmap.MADV_RANDOM)
+        return mapped
 
 
 @contextmanager
@@ -76,29 +87,16 @@ def hdf5_errors(where: str) -> Iterator[None]:
 
 
 class OpenFile:
-    """One open version of a file, and what readers have worked out about it. Closes when it is dropped."""
+    """One open version of a file, and its readers. It closes when it is dropped, and no reader is in use."""
 
     def __init__(self, descriptor: int, path: str) -> None:
-        self._file = _PositionedFile(descriptor)
-        self.descriptor = descriptor
-        self.path = path
-        self.cache: dict[Any, Any] = {}
+        self.raw = RawFile(descriptor, path)
+        self.readers: dict[str, Any] = {}
 
     @cached_property
     def h5(self) -> h5py.File:
-        with hdf5_errors(self.path):
-            return h5py.File(self._file, "r")
-
-    @cached_property
-    def plain_map(self) -> mmap.mmap:
-        return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-
-    @cached_property
-    def random_map(self) -> mmap.mmap:
-        """A map without read-ahead, which on a cold cache would read many times the bytes wanted."""
-        mapped = mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
-        mapped.madvise(mmap.MADV_RANDOM)
-        return mapped
+        with hdf5_errors(self.raw.path):
+            return h5py.File(self.raw, "r")
 
 
 def read_exactly(descriptor: int, offset: int, size: int, where: StrPath) -> Array:
@@ -151,7 +149,7 @@ class FileRef:
     def check(self) -> OpenFile:
         """Opens the file, and makes sure that nobody has written into it."""
         opened = self.open()
-        status = os.fstat(opened.descriptor)
+        status = os.fstat(opened.raw.descriptor)
         if status.st_mtime_ns != self.identity.mtime_ns or status.st_size != self.identity.size:
             raise FileError(f"{self.path} was changed in place after it was opened. Open it again.")
         return opened
@@ -165,7 +163,7 @@ class FileRef:
         for candidate in self._candidates():
             with suppress(FileNotFoundError):
                 opened = OpenFile(os.open(candidate, os.O_RDONLY), self.path)
-                if Identity.of(os.fstat(opened.descriptor)) == self.identity:
+                if Identity.of(os.fstat(opened.raw.descriptor)) == self.identity:
                     return opened
         raise FileError(
             f"{self.path} was replaced or removed after it was opened, and the version being read is gone. "

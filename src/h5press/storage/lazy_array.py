@@ -1,6 +1,7 @@
 """Any HDF5 dataset as a lazy, picklable array."""
 
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from h5press.errors import FileError
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.contiguous import ContiguousReader
 from h5press.storage.files import Array, FileRef, OpenFile, StrPath, hdf5_errors
-from h5press.storage.locate import Layout, layout_of, only_dataset, resolve, split_path
+from h5press.storage.locate import PlainFinder, layout_of, only_dataset, resolve, split_path
 from h5press.storage.readers import H5pyReader, Reader
 
 
@@ -29,13 +30,6 @@ class LazyArray:
             self.file, dataset = resolve(path, key)
             self.layout = layout_of(self.file, dataset)
             self.key: str = dataset.name
-
-    @classmethod
-    def located(cls, file: FileRef, key: str, layout: Layout) -> "LazyArray":
-        """For callers that have asked HDF5 for the layout already."""
-        array = cls.__new__(cls)
-        array.file, array.key, array.layout = file, key, layout
-        return array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,8 +67,7 @@ class LazyArray:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return self[...][index]
-        opened = self.file.check()
-        return self.reader(opened).index(index)
+        return self.reader(self.file.check()).index(index)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -86,23 +79,34 @@ class LazyArray:
 
     def flat(self, start: int, stop: int) -> Array:
         """Elements `start:stop`, counted in C order."""
-        opened = self.file.check()
-        return self.reader(opened).flat(start, stop)
+        return self.reader(self.file.check()).flat(start, stop)
 
     def reader(self, opened: OpenFile) -> Reader:
-        """The fastest reader for this dataset. It is valid while the caller holds `opened`."""
-        reader: Reader | None = opened.cache.get(self.key)
+        """The fastest reader for this dataset."""
+        reader: Reader | None = opened.readers.get(self.key)
         if reader is None:
             layout = self.layout
             if layout.offset is not None:
-                reader = ContiguousReader(opened, layout, layout.offset)
+                reader = ContiguousReader(opened.raw, layout, layout.offset)
             elif layout.chunks is not None:
                 with hdf5_errors(f"{self.file.path}: {self.key!r}"):
-                    reader = ChunkedReader(opened, opened.h5[self.key], layout, layout.chunks)
+                    reader = ChunkedReader(opened.raw, opened.h5[self.key], layout, layout.chunks)
             else:
                 reader = H5pyReader(self.file, self.key, layout)
-            opened.cache[self.key] = reader
+            opened.readers[self.key] = reader
         return reader
+
+
+def open_arrays(file: FileRef, keys: Iterable[str]) -> Iterator[LazyArray]:
+    """As `LazyArray(file, key)` for each key, but quicker."""
+    finder = PlainFinder(file)
+    for key in keys:
+        if (layout := finder.layout(key)) is None:
+            yield LazyArray(file, key)
+            continue
+        array = LazyArray.__new__(LazyArray)
+        array.file, array.key, array.layout = file, f"/{key.strip('/')}", layout
+        yield array
 
 
 class ArraysByName:

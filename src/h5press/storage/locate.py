@@ -5,6 +5,7 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import h5py
@@ -134,6 +135,40 @@ def only_dataset(ref: FileRef) -> str:
 def is_stored_as(stored_type: Any, dtype: np.dtype[Any]) -> bool:
     """False where h5py converts on reading: it reports bfloat16 as float32, for one."""
     return dtype.kind in "biufc" and bool(stored_type.equal(h5py.h5t.py_create(dtype, logical=True)))
+
+
+class PlainFinder:
+    """Locates contiguous datasets of plain numbers with few calls: making an h5py Dataset costs more than reading a
+    small one. It gives None for anything else, and for a path with a link in it."""
+
+    def __init__(self, ref: FileRef) -> None:
+        self._ref = ref
+        self._groups: dict[str, Any] = {"": ref.open().h5.id}
+        self._last_type: Any = None
+        self._dtype: np.dtype[Any] | None = None
+
+    def _open(self, key: str) -> Any:
+        folder, _, name = key.rpartition("/")
+        group = self._groups.get(folder) or self._groups.setdefault(folder, self._open(folder))
+        encoded = name.encode()
+        if not isinstance(group, h5py.h5g.GroupID) or group.links.get_info(encoded).type != h5py.h5l.TYPE_HARD:
+            return None
+        return h5py.h5o.open(group, encoded)
+
+    def layout(self, key: str) -> Layout | None:
+        with suppress(KeyError, RuntimeError, ValueError, TypeError):  # the general way says what is wrong
+            dataset = self._open(key.strip("/"))
+            if not isinstance(dataset, h5py.h5d.DatasetID):
+                return None
+            stored_type, shape, offset = dataset.get_type(), dataset.shape, dataset.get_offset()
+            if self._last_type is None or not stored_type.equal(self._last_type):
+                self._dtype = stored_type.dtype if is_stored_as(stored_type, stored_type.dtype) else None
+                self._last_type = stored_type.copy()
+            if self._dtype is not None and offset and shape is not None:
+                size = math.prod(shape) * self._dtype.itemsize
+                if size and dataset.get_storage_size() == size and offset + size <= self._ref.identity.size:
+                    return Layout(shape, self._dtype, offset)
+        return None
 
 
 def layout_of(ref: FileRef, dataset: Any) -> Layout:
