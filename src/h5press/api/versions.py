@@ -6,7 +6,7 @@ from pathlib import Path
 
 from h5press.errors import FileError
 from h5press.format.checksums import find_damage
-from h5press.format.opening import open_pack
+from h5press.format.opening import open_pack, pick_version
 from h5press.storage.files import StrPath, beside
 from h5press.storage.publish import keep_version, kept_link, kept_versions, locked, pin_marker, sync
 
@@ -44,11 +44,7 @@ def versions(path: StrPath) -> list[Version]:
 
 
 def _named(found: list[Version], digest: str, path: StrPath) -> Version:
-    for version in found:
-        if len(digest) >= 4 and (version.digest or "").startswith(digest.lower()):
-            return version
-    known = ", ".join((version.digest or "unreadable")[:12] for version in found)
-    raise FileError(f"{path} has no version {digest!r} (give four or more characters). It has: {known}.")
+    return found[pick_version([version.digest for version in found], digest, path)]
 
 
 def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Version:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from h5press.errors import FileError
@@ -30,17 +31,19 @@ def open_pack(path: StrPath | FileRef) -> Table:
     return open_table(file)
 
 
+def pick_version(digests: Sequence[str | None], wanted: str, path: StrPath) -> int:
+    """The position of the first digest that starts with `wanted`."""
+    for position, digest in enumerate(digests):
+        if len(wanted) >= 4 and (digest or "").startswith(wanted.lower()):
+            return position
+    listed = ", ".join(dict.fromkeys(digest[:12] for digest in digests if digest)) or "none"
+    raise FileError(f"{path} has no version {wanted!r} (give four or more characters). It has: {listed}.")
+
+
 def find_version(path: StrPath, digest: str) -> FileRef:
     """The current or a kept version whose digest starts with `digest`."""
-    current = FileRef.to(path)
-    known = []
+    current, tables = FileRef.to(path), []
     for kept in [Path(current.path), *kept_versions(Path(current.path))]:
-        try:
-            ref = shared_ref(current.path, FileRef.to(kept).identity)
-            known.append(open_pack(ref).digest or "")
-        except OSError:
-            continue  # damaged, or pruned just now
-        if len(digest) >= 4 and known[-1].startswith(digest.lower()):
-            return ref
-    listed = ", ".join(dict.fromkeys(found[:12] for found in known)) or "none"
-    raise FileError(f"{path} has no version {digest!r} (give four or more characters). It has: {listed}.")
+        with suppress(OSError):  # damaged, or pruned just now
+            tables.append(open_pack(shared_ref(current.path, FileRef.to(kept).identity)))
+    return tables[pick_version([table.digest for table in tables], digest, path)].file
