@@ -211,3 +211,34 @@ def test_lengths_are_those_of_the_data():
 def test_the_token_budget_holds_where_two_axes_vary():
     ds = pack([{"x": np.ones((10, 2) if row % 2 else (2, 10))} for row in range(50)])
     assert max(batch["x"].numel() for batch in ds.loader(max_tokens=300)) <= 300
+
+
+@pytest.mark.parametrize("compression", [None, "lz4"])
+def test_workers_give_the_same_batches_as_threads_or_processes(compression):
+    rows = [{**row, "text": "é", "wide": torch.ones(3000), "half": torch.ones(2).bfloat16()} for row in ROWS]
+    ds = pack(rows, compression=compression)
+    expected, found = list(ds.loader(100, True, seed=1)), []
+    for batch in ds.loader(100, True, seed=1, num_workers=2):
+        found.append(batch)
+        assert batch["wide"].is_shared() == (compression == "lz4" and len(batch["id"]) == 100)
+        assert not batch["id"].is_shared() and batch["id"].numpy().flags.writeable
+    assert_same(found, expected)
+
+
+def test_the_users_code_runs_in_worker_processes():
+    def worker(_):
+        return torch.utils.data.get_worker_info().id
+
+    ds = pack(ROWS[:4])
+    assert list(ds.loader(2, num_workers=2, collate_fn=worker, multiprocessing_context="fork")) == [0, 1]
+    assert torch.cat(
+        list(HDFDataset("out.h5", worker).loader(2, num_workers=2, multiprocessing_context="fork"))
+    ).tolist() == [0, 0, 1, 1]
+
+
+def test_an_error_on_a_thread_reaches_the_loop():
+    loader = pack(ROWS).loader(10, num_workers=2)
+    with open("out.h5", "ab") as file:
+        file.write(b"more")
+    with pytest.raises(H5pressError, match="changed in place"):
+        list(loader)

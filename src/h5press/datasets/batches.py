@@ -1,6 +1,6 @@
 """Whole batches from a view, without building rows where no transform needs them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from h5press.format.decode import to_rows
 from h5press.format.direct import batch_getter
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
-from h5press.format.types import ENCODED_LEAVES
+from h5press.format.table import Pack
+from h5press.format.types import BYTES, ENCODED_LEAVES, STR
 from h5press.storage.files import Array
 
 
@@ -44,6 +45,18 @@ class Batches:
             and all(
                 _stacks_unchanged(c) or (text_is_listed and c.type.leaf == "str" and not c.missing) for c in columns
             )
+        )
+
+    @property
+    def only_copies(self) -> bool:
+        """Whether a batch needs no decoding, and none of the user's code."""
+        view = self._rows_view
+        return view.is_plain and all(
+            isinstance(table, Pack)
+            and (column.type.is_number or column.type in (STR, BYTES))
+            and table.array(column, "values").layout.offset is not None
+            for table in view.shards.tables
+            for column in map(table.schema.columns.__getitem__, view.names)
         )
 
     def check_pad(self, pad: Mapping[str, Any]) -> None:
@@ -70,10 +83,10 @@ class Batches:
         structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {})]
         return columns if structure.kind == "tuple" else structure.build(columns)
 
-    def batch(self, rows: Any, pad: Mapping[str, Any], collate_fn: Callable[[list[Any]], Any] | None) -> Any:
+    def batch(self, rows: Any, pad: Mapping[str, Any], as_list: bool) -> Any:
         view = self._view
-        if collate_fn is not None:
-            return collate_fn(self._rows_view.items(rows))
+        if as_list:
+            return self._rows_view.items(rows)
         if view.is_plain and all(getters := view.short_cuts(batch_getter)):
             return view.structure.build([get(rows) for get in getters])
         structure, columns = (

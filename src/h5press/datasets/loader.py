@@ -1,6 +1,7 @@
 """A DataLoader that asks for whole batches, shards across ranks by itself, and can resume in mid-epoch."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +9,18 @@ import torch
 import torch.distributed
 from torch.utils.data import DataLoader, Dataset
 
+from h5press.datasets.handover import for_the_pipe, on_threads
 from h5press.datasets.order import Permutation, Steps, bucket
 from h5press.errors import DataError, RecipeError
 from h5press.storage.files import Array
 
 
 class BatchRequest(NamedTuple):
-    """The index that makes one of our datasets return a whole batch."""
+    """The index that makes one of our datasets return a whole batch, or its rows in a list."""
 
     rows: Array
     pad: Mapping[str, Any]
-    collate_fn: Callable[[list[Any]], Any] | None
+    as_list: bool
 
 
 class _Requests:
@@ -31,8 +33,9 @@ class _Requests:
         return self.current()
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _finished(collate_fn: Callable[[list[Any]], Any] | None, in_worker: bool, read: Any) -> Any:
+    batch = collate_fn(read) if collate_fn else read
+    return for_the_pipe(batch) if in_worker else batch
 
 
 class Loader(DataLoader[Any]):
@@ -40,7 +43,8 @@ class Loader(DataLoader[Any]):
 
     Each pass is a new epoch, unless `set_epoch` says which. `seed` defaults to a draw from PyTorch's generator.
     Under `torch.distributed` every rank must make the loader, or else pass `distributed=False` to read alone.
-    A `collate_fn` gets a list of rows, as it would in any DataLoader.
+    A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where the dataset has said
+    that it `only_copies`, unless `collate_fn`, `pin_memory`, `worker_init_fn` or `timeout` needs processes.
     """
 
     def __init__(
@@ -58,6 +62,7 @@ class Loader(DataLoader[Any]):
         pad: Mapping[str, Any] | None = None,
         lengths: Array | None = None,
         max_tokens: int | None = None,
+        only_copies: bool = False,
         **options: Any,
     ) -> None:
         if any(size is not None and size < 1 for size in (batch_size, max_tokens)):
@@ -67,10 +72,13 @@ class Loader(DataLoader[Any]):
         ):
             raise RecipeError(f"loader() decides the order itself. For `{min(refused)}`, use a stock DataLoader.")
         self._requests = _Requests()
-        super().__init__(dataset, batch_size=None, sampler=self._requests, collate_fn=_unchanged, **options)
+        finish = partial(_finished, collate_fn, bool(options.get("num_workers")))
+        super().__init__(dataset, batch_size=None, sampler=self._requests, collate_fn=finish, **options)
+        # Where a batch is only copied from the file, a process would cost several times what it takes over.
+        self._threads_suffice = only_copies and not (collate_fn or self.worker_init_fn or self.timeout)
         self._batch_size = int(batch_size) if batch_size else None if max_tokens else 32
         self._shuffle, self._drop_last, self._lengths, self._max_tokens = shuffle, drop_last, lengths, max_tokens
-        self._collation = dict(pad or {}), collate_fn
+        self._collation = dict(pad or {}), collate_fn is not None
         self._length = len(dataset)  # type: ignore[arg-type]
         bucketing = None if lengths is None else [self._batch_size, max_tokens, drop_last]
         self._fixed = {
@@ -130,9 +138,17 @@ class Loader(DataLoader[Any]):
         self._requests.current = lambda: (
             BatchRequest(rows, *self._collation) for rows in steps.batches(self._rank, order)
         )
+        return self._counted(self._batches(), steps)
+
+    def _batches(self) -> Iterator[Any]:
+        read, workers = self.dataset.__getitem__, self.num_workers
+        if self.pin_memory or (workers and not self._threads_suffice):
+            return super().__iter__()
         # In this process, DataLoader's own iterator would cost as much as reading a batch of small rows.
-        direct = not self.num_workers and not self.pin_memory
-        return self._counted(map(self.dataset.__getitem__, self._requests) if direct else super().__iter__(), steps)
+        requests = iter(self._requests)
+        if workers:
+            return on_threads(read, requests, workers, self.prefetch_factor or 2)
+        return map(self.collate_fn, map(read, requests))
 
     def _counted(self, batches: Iterator[Any], steps: Steps) -> Iterator[Any]:
         """Counts what the caller has been given, not what workers have fetched ahead."""

@@ -26,7 +26,7 @@ from h5press.storage.files import Array, FileRef, StrPath, shared_ref
 from h5press.storage.locate import expand_paths, split_path
 from h5press.storage.selection import in_bounds
 
-_BLOCK_ROWS = 256
+_BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
 
 
 class HDFDataset(Dataset[Any]):
@@ -213,7 +213,7 @@ class HDFDataset(Dataset[Any]):
         """
         view, columns = self._view, None
         if type(index) is BatchRequest:
-            return self._batches.batch(self._through_selection(index.rows), index.pad, index.collate_fn)
+            return self._batches.batch(self._through_selection(index.rows), index.pad, index.as_list)
         if isinstance(index, str) or (isinstance(index, list) and index and isinstance(index[0], str)):
             index, columns = slice(None), index
         elif isinstance(index, tuple):
@@ -228,8 +228,12 @@ class HDFDataset(Dataset[Any]):
         row = row % length if self._rows is None else int(self._rows[row])
         return view.item(row, columns)
 
+    @property
+    def _has_own_rows(self) -> bool:
+        return type(self).__getitem__ is not HDFDataset.__getitem__
+
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not HDFDataset.__getitem__:  # a subclass has its own idea of a row
+        if self._has_own_rows:
             return [self[index] for index in indices]
         view, rows = self._view, in_bounds(np.asarray(indices), len(self))
         rows = np.asarray(self._through_selection(rows))
@@ -238,9 +242,14 @@ class HDFDataset(Dataset[Any]):
         return view.items(rows)
 
     def __iter__(self) -> Iterator[Any]:
-        size = max(1, min(_BLOCK_ROWS, (16 << 20) // self._view.largest_row))
-        for start in range(0, len(self), size):
-            yield from self.__getitems__(range(start, min(start + size, len(self))))
+        for block in self._blocks(_BLOCK_ROWS):
+            yield from (
+                map(self.__getitem__, block) if self._has_own_rows else self._view.items(self._stored_rows(block))
+            )
+
+    def _blocks(self, most_rows: int) -> Iterator[range]:
+        size = max(1, min(most_rows, _BLOCK_BYTES // self._view.largest_row))
+        return (range(start, min(start + size, len(self))) for start in range(0, len(self), size))
 
     def select(self, rows: Any = None, columns: str | Sequence[str] | None = None) -> Self:
         """A dataset of some rows or columns. Nothing is read or copied."""
@@ -281,13 +290,13 @@ class HDFDataset(Dataset[Any]):
             lengths = lengths if self._rows is None else lengths[np.asarray(self._rows, np.int64)]
         content = self.digest or f"{sum(identity.size for _, identity, _ in self._files)} bytes"
         selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows, np.int64).data)
-        if type(self).__getitem__ is not HDFDataset.__getitem__:
+        if self._has_own_rows:
             raise RecipeError(
                 "loader() reads whole columns, so it would skip your __getitem__. Pass it as `transform`."
             )
-        return Loader(
-            self, content, selection, batch_size, shuffle, pad=pad, lengths=lengths, max_tokens=max_tokens, **options
-        )
+        options |= {"pad": pad, "lengths": lengths, "max_tokens": max_tokens}
+        only_copies = bool(options.get("num_workers")) and batches.only_copies
+        return Loader(self, content, selection, batch_size, shuffle, only_copies=only_copies, **options)
 
     def as_source(self) -> Source | None:
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""
@@ -310,8 +319,7 @@ class HDFDataset(Dataset[Any]):
             return False
         if self.digest and self.digest == other.digest and self._rows is None and other._rows is None:
             return True
-        size = max(1, (16 << 20) // self._view.largest_row)
-        blocks = (range(start, min(start + size, len(self))) for start in range(0, len(self), size))
+        blocks = self._blocks(len(self))
         return all(self._view.equals(self._stored_rows(rows), other._view, other._stored_rows(rows)) for rows in blocks)
 
     def __hash__(self) -> int:

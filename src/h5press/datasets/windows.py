@@ -104,8 +104,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
 
     def _within(self, owner: int, starts: Array) -> Array:
         array = self._arrays[owner]
-        opened = array.file.check()
-        return array.reader(opened).windows(starts, self.window_size + 1)
+        return array.reader(array.file.check()).windows(starts, self.window_size + 1)
 
     def _batch(self, windows: Array) -> dict[str, torch.Tensor]:
         tokens = self._tokens(windows)
@@ -118,7 +117,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, index: Any) -> Any:
         if type(index) is BatchRequest:
-            return index.collate_fn(self._items(index.rows)) if index.collate_fn else self._batch(index.rows)
+            return self._items(index.rows) if index.as_list else self._batch(index.rows)
         return self._items(np.array([range(len(self))[operator.index(index)]]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -136,5 +135,6 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
             f"{self.split or 'all'}: {self.window_size} every {self.stride}",
             batch_size,
             shuffle,
+            only_copies=all(array.layout.offset is not None for array in self._arrays),
             **options,
         )

@@ -1,0 +1,55 @@
+"""How batches that are read ahead reach the training loop."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import torch
+
+from h5press.storage.files import Array
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+# Each tensor in shared memory costs a file, a connection to pass it on, and a fault for each page on both sides.
+_MOST_PIPED_BYTES = 1 << 20
+
+
+def on_threads(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:
+    """`map`, in order, with up to `ahead` results begun before they are asked for."""
+    pending: deque[Future[R]] = deque()
+    pool = ThreadPoolExecutor(threads, "h5press-loader")
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+class _Piped:
+    """It is a tensor again once it is unpickled."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return torch.from_numpy, (self._array,)
+
+
+def for_the_pipe(batch: Any) -> Any:
+    """In a worker process: has the batch's small tensors sent by value."""
+    if type(batch) is dict:
+        return {name: for_the_pipe(value) for name, value in batch.items()}
+    if type(batch) is tuple:
+        return tuple(map(for_the_pipe, batch))
+    if type(batch) is torch.Tensor:
+        with suppress(TypeError, RuntimeError):  # NumPy cannot hold it, or it needs a gradient
+            if batch.nbytes <= _MOST_PIPED_BYTES and batch.is_contiguous():
+                return _Piped(batch.numpy())
+    return batch
