@@ -1,8 +1,9 @@
 """Makes recipes deployments, and runs them on their schedules."""
 
 import datetime
+import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from prefect.types.entrypoint import EntrypointType
 
 from h5press.errors import RecipeError
 from h5press.flows import graphs
-from h5press.recipe import Recipe
+from h5press.recipe import Recipe, is_code
+from h5press.storage.locate import expand_paths, split_path
 
 _AUTOMATION = "h5press: mark silent runs as crashed"
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -63,6 +65,18 @@ def deployments_of(files: Sequence[str]) -> list[RunnerDeployment]:
                 )
                 deployments.append(deployment)
     return deployments
+
+
+def missing_sources(files: Sequence[str]) -> Iterator[str]:
+    """Only a warning, since a source may arrive before its first run."""
+    for file in files:
+        recipe = Recipe(file=file).resolved()
+        for path in filter(None, [recipe.source, *(recipe.arrays or {}).values()]):
+            try:
+                split_path(path.rpartition(":")[0] if is_code(path) else expand_paths(path)[0])
+            except FileNotFoundError:
+                if os.path.isabs(path):  # a module is looked for only when it is imported
+                    yield f"{file}: {path} does not exist. Its runs will fail until it does."
 
 
 def ensure_crash_automation(silence: datetime.timedelta | None = None) -> None:

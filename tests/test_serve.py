@@ -35,12 +35,13 @@ def serving(tmp_path_factory):
     (folder / "slow.py").write_text(SLOW)
     (folder / "photos.yaml").write_text("source: photos\noutput: photos.h5\n")
     (folder / "slow.yaml").write_text("source: slow.py:rows\ntransform: slow.py:f\noutput: slow.h5\nnum_workers: 1\n")
+    (folder / "later.yaml").write_text("source: unmounted\noutput: later.h5\n")
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-    command = [sys.executable, "-m", "h5press.cli", "serve", "photos.yaml", "slow.yaml", "--port", port]
+    command = [sys.executable, "-m", "h5press.cli", "serve", "photos.yaml", "slow.yaml", "later.yaml", "--port", port]
     with background(
         command, folder / "log", cwd=folder, env=environment | {"PREFECT_HOME": str(folder / "home")}
     ) as process:
@@ -58,6 +59,11 @@ def served(serving, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", f"{serving.url}/api")
     (serving.folder / "busy").unlink(missing_ok=True)
     return serving
+
+
+def test_a_source_that_is_missing_is_named_at_the_start(serving):
+    warnings = [line for line in (serving.folder / "log").read_text().splitlines() if "will fail until" in line]
+    assert len(warnings) == 1 and warnings[0].startswith(f"later.yaml: {serving.folder}/unmounted does not exist")
 
 
 def runs_of(api, name):

@@ -94,6 +94,8 @@ def serve(arguments: Namespace) -> Outcome:
         banner = f"Serving {', '.join(names)}. The UI is at {address}\nStart a run with: h5press trigger {names[0]}"
         if server and arguments.port != 4200:
             banner = banner.replace("h5press trigger", f"PREFECT_API_URL={address}/api h5press trigger")
+        for warning in serving.missing_sources(arguments.recipes):
+            say(warning)
         serving.ensure_crash_automation()
         asyncio.run(
             serving.serve(
