@@ -11,7 +11,7 @@ from PIL import Image
 
 import h5press
 from h5press import H5pressError, LazyArray
-from h5press.packing.pieces import Spool
+from h5press.packing.spool import Spool
 
 VOLUME = np.random.default_rng(0).integers(999, size=(2, 40, 35, 33), dtype=np.uint16)
 

@@ -1,5 +1,7 @@
 """Every fast path has a plain twin, and both give the same."""
 
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,11 @@ from format_samples import ROWS
 from helpers import assert_same, pack
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from h5press import H5pressError, HDFDataset
 from h5press.format.direct import batch_getter, value_getter
+from h5press.format.images import check_image, decode_image
 from h5press.packing.usual_rows import UsualRows
 from h5press.storage import buffers
 
@@ -89,3 +93,22 @@ def test_memory_is_recycled_only_when_nothing_refers_to_it():
     assert second.ctypes.data != address
     del tensor
     assert allocate().ctypes.data == address
+
+
+@settings(max_examples=300)
+@given(st.booleans(), st.sampled_from(["RGB", "L", "CMYK"]), st.floats(0, 1), st.sampled_from([None, 0, 0xFF, 0xD9]))
+def test_the_quick_check_of_a_jpeg_agrees_with_a_full_decode(progressive, mode, share, byte):
+    buffer, pixels = io.BytesIO(), np.random.default_rng(0).integers(256, size=(40, 50, 3), dtype=np.uint8)
+    Image.fromarray(pixels).convert(mode).save(buffer, "JPEG", progressive=progressive)
+    whole = buffer.getvalue()
+    at = int(share * len(whole))
+    data = whole[:at] if byte is None else whole[:at] + bytes([byte]) + whole[at + 1 :]
+
+    def passes(function):
+        try:
+            function(data, "RGB", None)
+        except H5pressError:
+            return False
+        return True
+
+    assert passes(check_image) == passes(decode_image)

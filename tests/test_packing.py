@@ -211,14 +211,14 @@ def test_a_transform_may_drop_a_row_or_yield_several(workers):
 
 def test_max_errors_is_a_count_or_a_share():
     def picky(row):
-        return 1 // (row % 10)
+        return 1 / (row % 10)
 
     for limit in (10, 0.1, "10%"):
         ds = pack(range(100), transform=picky, max_errors=limit)
         assert (len(ds), ds.summary.skipped) == (90, 10)
     assert ds.summary.skipped_rows[1] == {
         "where": "row 10",
-        "cause": "ZeroDivisionError: integer division or modulo by zero",
+        "cause": "ZeroDivisionError: division by zero",
     }
     for limit in (9, 0.09):
         with pytest.raises(H5pressError, match="more than max_errors"):
@@ -324,3 +324,33 @@ def test_splits_follow_rows_that_a_batch_transform_reorders():
     ds = pack({"i": np.arange(32)}, batch_transform=lambda batch: {"i": batch["i"][::-1]}, **options)
     assert ds["split"][::-1] == pack({"i": np.arange(32)}, "b.h5", **options)["split"]
     assert "No row fell into the split 'tiny'" in ds.summary.notes[0]
+
+
+@pytest.mark.parametrize("wrap", [list, iter, torch.utils.data.StackDataset], ids=["list", "stream", "dataset"])
+def test_a_transform_that_works_in_place_leaves_the_callers_rows(wrap):
+    def make():
+        return [{"n": row, "x": np.ones(2), "t": torch.ones(2), "tags": [["a"]]} for row in range(9)]
+
+    def halve(item):
+        row = item[0] if isinstance(item, tuple) else item
+        for name in ("n", "x", "t"):
+            row[name] /= 2
+        row["tags"][0].append("b")
+        return row
+
+    rows = make()
+    assert pack(wrap(rows), transform=halve)[8]["n"] == 4
+    assert_same(rows, make())
+
+
+def test_a_pack_holds_no_absolute_path_of_a_skipped_row(photos, tmp_path, monkeypatch):
+    (photos / "cat/bad.png").write_text("no")
+    Path("list.csv").write_text("file\nphotos/cat/00.png\nphotos/gone.png\n")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for source, name, options in (
+        (photos, "cat/bad", {}),
+        (tmp_path / "list.csv", "gone", {"columns": {"file": "image"}}),
+    ):
+        stored = Path(pack(source, max_errors=1, **options).path).read_bytes()
+        assert f"../photos/{name}.png".encode() in stored and bytes(tmp_path) not in stored

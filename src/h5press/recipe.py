@@ -177,6 +177,8 @@ class Recipe(BaseModel):
     @field_serializer("transform_args", "user_attrs", when_used="json")
     def _hide_secrets(self, value: Any) -> Any:
         """Prefect stores a run's parameters as JSON, and shows them to everyone who can see the run."""
+        if isinstance(value, list | tuple):
+            return list(map(self._hide_secrets, value))
         if not isinstance(value, Mapping):
             return value
         return {k: "********" if _SECRET_NAME.search(str(k)) else self._hide_secrets(v) for k, v in value.items()}

@@ -66,8 +66,9 @@ class Cells:
     def types_seen(self) -> dict[ValueType, int]:
         if self.seen is not None:
             return self.seen
-        mask = self.mask()
-        return {self.type: int(mask.argmax())} if mask.any() else {}
+        if self.present is None:
+            return {self.type: 0} if self.count else {}
+        return {self.type: int(self.present.argmax())} if self.present.any() else {}
 
     def equals(self, other: "Cells") -> bool:
         """Bit for bit, so that NaN equals NaN."""

@@ -45,7 +45,8 @@ def encode(values: Any) -> Cells:
     """
     if isinstance(values, Cells):
         return values
-    if is_tensor(values) or (type(values) in (np.ndarray, np.memmap) and values.dtype.kind in "biufcmM"):
+    is_block = type(values) in (np.ndarray, np.memmap) and values.dtype.kind in "biufcmM"
+    if is_block or (type(values) is not list and is_tensor(values)):
         block = tensor_view(values) if is_tensor(values) else numbers("array" if values.ndim > 1 else "numpy", values)
         flat = np.asarray(block.array, order="C").reshape(-1)
         return Cells(block.type._replace(ndim=block.array.ndim - 1), len(values), flat, block.array.shape[1:])
@@ -92,7 +93,7 @@ def from_blobs(value_type: ValueType, blobs: Sequence[Any], joined: bytes | None
     )
 
 
-def shape_table(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | Array | None:
+def _shape_table(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | Array | None:
     """As `Cells.shapes` takes them. None if they differ in their number of dimensions."""
     if shapes.count(shapes[0]) == len(shapes):
         return shapes[0]
@@ -102,7 +103,7 @@ def shape_table(shapes: list[tuple[int, ...]]) -> tuple[int, ...] | Array | None
 
 
 def _from_arrays(value_type: ValueType, arrays: list[Array]) -> Cells | None:
-    table = shape_table(list(map(_SHAPE, arrays)))
+    table = _shape_table(list(map(_SHAPE, arrays)))
     if table is None:
         return None
     values = np.concatenate(arrays, axis=0 if value_type.ndim == 1 else None)

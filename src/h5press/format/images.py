@@ -61,6 +61,11 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
         return None
 
 
+def check_image(data: bytes, mode: str, depth: int | None) -> None:
+    """Raises as `decode_image` would. At an eighth of its size a JPEG is still parsed to its end, in half the time."""
+    decode_image(data, mode, depth, 1 if data[:2] == b"\xff\xd8" else None)
+
+
 def decode_image(data: bytes, mode: str, depth: int | None = None, size: int | None = None) -> Array:
     """`mode` is RGB, RGBA, L, native, or mask, which keeps palette indices and has no channel axis for one channel."""
     try:

@@ -4,6 +4,7 @@ import datetime
 import errno
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ def write_attributes(job: Job, verified: Verified | None) -> Summary:
         # The same rows under new fingerprints are published too, or every later run would evaluate them again.
         if changed or previous is None or _has_new_fingerprints(previous, manifest, scanned.ledger()):
             path = _complete(job, verified, manifest)
-            verified.draft.write_behind.wait()
+            job.write_behind.wait()
             job.check_cancelled()
             _publish(job, path)
         return job.finish(schema.length, verified.digest, changed=changed, **scanned.counts(schema.length))
@@ -92,12 +93,13 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str
     }
     for name in (job.recipe.split or {}).keys() - statistics.get("split", {}).get("counts", {}).keys():
         job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.")
+    relative = partial(preparation.with_relative_paths, job)
     records = {
         "schema": to_json(manifest),
         "checksums": to_json(verified.checksums),
         "statistics": to_json(statistics),
         "classes": to_json(source.classes),
-        "skipped": to_json(scanned.counts(0)["skipped_rows"]),
+        "skipped": to_json([{"where": relative(row.where), "cause": relative(row.cause)} for row in scanned.skipped]),
         "info": dumps(source.info),
         "user_attrs": dumps(preparation.user_attrs_of(job)),
     }

@@ -84,7 +84,8 @@ def checksum(job: Job, full: Full) -> Verified:
     job.progress.start("checksum", sum(s.nbytes for c in schema.columns.values() for s in c.streams.values()), "B")
     segments = []
     try:
-        for nbytes, found in job.workers.map(partial(check_range, job.handle, draft.path, schema), full.receipts, True):
+        function = partial(check_range, job.handle, draft.path, schema)
+        for nbytes, found in job.workers.map(function, full.receipts, draft.layout.useful_threads):
             segments += found
             job.progress.advance(nbytes)
     finally:

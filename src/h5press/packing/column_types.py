@@ -11,7 +11,8 @@ from h5press.format.structure import Structure
 from h5press.format.types import EMPTY, MOST_VALUE_BYTES, NESTED, TypeConflictError, ValueType, unify
 from h5press.packing.context import Handle
 from h5press.packing.job import Job
-from h5press.packing.pieces import Group, Piece, Spool
+from h5press.packing.pieces import Group, Piece
+from h5press.packing.spool import Spool
 from h5press.packing.stores import PieceReader
 from h5press.sources.base import Source
 

@@ -1,9 +1,11 @@
 """Stage 3: writes the HDF5 skeleton, and notes where each dataset's bytes go."""
 
+import errno
 import math
+import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,14 +18,15 @@ from h5press.format.schema import RESERVED, Column, Schema, Stream
 from h5press.format.types import BFLOAT16_TAG
 from h5press.packing.infer import Layout
 from h5press.packing.job import Job, stage
-from h5press.packing.pieces import new_name
+from h5press.packing.lead import LEAD_OFFSET, PAGE
+from h5press.packing.spool import new_name
 from h5press.recipe import suggest
-from h5press.sources.base import Volume
+from h5press.sources.base import PIECE_BYTES, Volume
 from h5press.sources.volumes import CHUNK_SIDE
 from h5press.storage.codecs import Filter, filter_options, filters_of
-from h5press.storage.publish import WriteBehind, writing_hdf5
+from h5press.storage.files import read_exactly, write_exactly
+from h5press.storage.publish import writing_hdf5
 
-PAGE = 4096
 _ROW_CHUNK_BYTES = 8 << 10
 _DATASET_OPTIONS = (
     "chunks compression compression_opts shuffle fletcher32 scaleoffset maxshape fillvalue fill_time track_times "
@@ -46,7 +49,6 @@ class Draft:
     layout: Layout
     path: Path
     targets: dict[str, dict[str, Target]]
-    write_behind: WriteBehind
     filled: dict[int, Any] = field(default_factory=dict)
 
     @property
@@ -110,10 +112,15 @@ def _chunk_shape(column: Column, stream: Stream, volume: Volume | None) -> tuple
     return (max(1, min(column.length, _ROW_CHUNK_BYTES // (math.prod(column.shape) * width))), *column.shape)
 
 
-def _create_dataset(job: Job, file: h5py.File, schema: Schema, column: Column, stream: Stream) -> Target:
-    group, (*folders, name) = file, stream.path.split("/")
+def _link(file: h5py.File, path: str, dataset: h5py.Dataset) -> None:
+    group, (*folders, name) = file, path.split("/")
     for folder in folders:
         group = group[folder] if folder in group else group.create_group(folder, track_order=True)
+    group[name] = dataset
+
+
+def _allocate(job: Job, file: h5py.File, schema: Schema, column: Column, stream: Stream) -> tuple[h5py.Dataset, Target]:
+    """The dataset has no name yet, so the order of the file's bytes need not be that of its names."""
     options = column_options(job, schema, column.name) if stream.role == "values" else {}
     if not stream.nbytes or job.recipe.layout == "padded":
         options = {}
@@ -124,15 +131,15 @@ def _create_dataset(job: Job, file: h5py.File, schema: Schema, column: Column, s
         if options.get("chunks") in (None, True):
             options["chunks"] = _chunk_shape(column, stream, job.source.volumes.get(column.name))
         with h5py_options(f"`col_kwds` for {column.name!r}"):
-            dataset = group.create_dataset(name, stream.shape, stream.dtype, **options)
-        return Target(None, dataset.chunks, filters_of(dataset))
+            dataset = file.create_dataset(None, stream.shape, stream.dtype, **options)
+        return dataset, Target(None, dataset.chunks, filters_of(dataset))
     properties = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
     properties.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
     with h5py_options(f"`col_kwds` for {column.name!r}"):
-        dataset = group.create_dataset(
-            name, stream.shape, stream.dtype, dcpl=properties, **{**options, "fill_time": "never"}
+        dataset = file.create_dataset(
+            None, stream.shape, stream.dtype, dcpl=properties, **{**options, "fill_time": "never"}
         )
-    return Target(dataset.id.get_offset() if stream.nbytes else None)
+    return dataset, Target(dataset.id.get_offset() if stream.nbytes else None)
 
 
 def _check_space(job: Job, layout: Layout) -> None:
@@ -147,17 +154,55 @@ def _check_space(job: Job, layout: Layout) -> None:
         )
 
 
+def _lead_column(layout: Layout) -> Column | None:
+    """The column that the scan has moved, if all that it moved has ended up where it belongs."""
+    name = next((piece.moved.column for piece in layout.scanned.pieces if piece.moved), None)
+    if name is None:
+        return None
+    column = layout.schema.columns[name]
+    moved = [(part.piece.moved, part.span(column, "values")[0]) for part in layout.parts[name] if part.piece.moved]
+    return column if all(place == (name, LEAD_OFFSET + start) for place, start in moved) else None
+
+
+def _build_around(lead: Path, end: int, skeleton: Path) -> Path:
+    """Makes the lead file the draft: it gets all of the skeleton but its holes and the first dataset, up to `end`."""
+    with skeleton.open("rb", buffering=0) as source, lead.open("r+b", buffering=0) as target:
+        size = source.seek(0, os.SEEK_END)
+        target.truncate(end)
+        target.truncate(size)
+        for start, stop in [(0, LEAD_OFFSET), *_extents(source.fileno(), end)]:
+            for at in range(start, stop, PIECE_BYTES):
+                data = read_exactly(source.fileno(), at, min(PIECE_BYTES, stop - at), skeleton)
+                write_exactly(target.fileno(), at, data)
+    skeleton.unlink()
+    return lead
+
+
+def _extents(descriptor: int, position: int) -> Iterator[tuple[int, int]]:
+    try:
+        while True:
+            start = os.lseek(descriptor, position, os.SEEK_DATA)
+            position = os.lseek(descriptor, start, os.SEEK_HOLE)
+            yield start, position
+    except OSError as error:
+        if error.errno != errno.ENXIO:  # which means that there is no more data
+            raise
+
+
 @stage("create")
 def create(job: Job, layout: Layout) -> Draft:
     _check_space(job, layout)
     schema, path = layout.schema, job.spool_folder / f"draft-{new_name()}.h5"
     # On a cluster even a tiny dataset gets pages of its own, since hosts must not write the same page.
     with new_file(job, path, alignment_threshold=1 if job.cluster else PAGE, alignment_interval=PAGE) as file:
+        lead = _lead_column(layout)
+        first = {(lead.name, "values"): _allocate(job, file, schema, lead, lead.streams["values"])} if lead else {}
         file.create_group(RESERVED, track_order=True)
-        targets = {
-            name: {role: _create_dataset(job, file, schema, column, stream) for role, stream in column.streams.items()}
-            for name, column in schema.columns.items()
-        }
+        targets: dict[str, dict[str, Target]] = {name: {} for name in schema.columns}
+        for name, column in schema.columns.items():
+            for role, stream in column.streams.items():
+                dataset, targets[name][role] = first.get((name, role)) or _allocate(job, file, schema, column, stream)
+                _link(file, stream.path, dataset)
         for column in schema.columns.values():
             if column.type.dtype == "bfloat16":
                 file[column.streams["values"].path].attrs[BFLOAT16_TAG] = True
@@ -166,6 +211,8 @@ def create(job: Job, layout: Layout) -> Draft:
                 if key not in ("DIMENSION_LIST", "REFERENCE_LIST", "CLASS"):  # these point into the other file
                     with suppress(TypeError):
                         file[schema.columns[name].path].attrs[key] = value
+    if lead and targets[lead.name]["values"].offset == LEAD_OFFSET:
+        path = _build_around(layout.scanned.spool.lead, LEAD_OFFSET + lead.streams["values"].nbytes, path)
     places: dict[str, dict[str, int]] = {}
     for name, parts in layout.parts.items():
         for part in parts:
@@ -173,4 +220,4 @@ def create(job: Job, layout: Layout) -> Draft:
                 start = part.span(schema.columns[name], "values")[0]
                 places.setdefault(part.piece.name, {})[name] = (targets[name]["values"].offset or 0) + start
     layout.scanned.spool.note_places(path, places)
-    return Draft(layout, path, targets, job.stack.enter_context(closing(WriteBehind(path))))
+    return Draft(layout, path, targets)

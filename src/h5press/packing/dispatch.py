@@ -16,14 +16,15 @@ from h5press.format.structure import Structure
 from h5press.packing.evaluate import Result, evaluate, finish_on_device
 from h5press.packing.evaluation import stream_items
 from h5press.packing.job import Job
-from h5press.packing.pieces import Spool
+from h5press.packing.lead import Lead
 from h5press.packing.pipeline import Fixed, Task
+from h5press.packing.spool import Spool
 from h5press.sources.base import PIECE_BYTES
 from h5press.storage.files import Array
 
 ENDLESS = 2**62
-# Rows this cheap are usually in memory, and a forked worker would spend as long copying the pages that it touches.
-_CHEAP_SECONDS = 8e-6
+# Rows this cheap are usually in memory, and a forked worker would spend as long spooling the pages that it touches.
+_CHEAP_SECONDS, _CHEAP_COLUMN_SECONDS = 8e-6, 3e-7
 _TASK_SECONDS, _SMALL_TASK_SECONDS, _PROBE_SECONDS = 0.5, 0.03, 0.01
 
 
@@ -34,11 +35,12 @@ class Dispatcher:
         self._job, self._survey = job, survey
         self.structure: Structure | None = None
         self.fixed: dict[str, Fixed] | None = None
+        self.lead: Lead | None = None
         self.todo: deque[tuple[int, int]] = deque()
         self.seconds_each = 0.0
         self._left = 0
         self.task_size = self._unit = job.pipeline.unit
-        self._spent = 0.0
+        self._spent = self._spooling = 0.0
         self._position = 0
         self._stream = job.source.stream() if job.source.length is None else None
 
@@ -83,6 +85,7 @@ class Dispatcher:
     def _task(self, start: int, stop: int) -> Task:
         job = self._job
         task = Task(start, stop, None if self._survey is None else self._survey[start:stop], self.structure, self.fixed)
+        task = task._replace(place=self.lead.place_for(start) if self.lead else None)
         if self._stream is None:
             return task
         deque(stream_items(self._stream, job.pipeline, job.source, range(self._position, start)), 0)  # done before
@@ -112,9 +115,12 @@ class Dispatcher:
             if result.inputs:
                 warmed_up = self._spent > 0  # the first task also pays for imports
                 self._spent += result.seconds if warmed_up else 1e-9
-                self.seconds_each = result.seconds / result.inputs
-                if self.knows_the_cost and (self.seconds_each > _CHEAP_SECONDS or self._spent > _TASK_SECONDS):
-                    workers.expect(self._spent if self._left > ENDLESS // 2 else self._left * self.seconds_each)
+                self._spooling += result.spooling_seconds if warmed_up else 0
+                self.seconds_each = (result.seconds - result.spooling_seconds) / result.inputs or 1e-9
+                cheap = _CHEAP_SECONDS + _CHEAP_COLUMN_SECONDS * len(self.structure.names if self.structure else ())
+                if self.knows_the_cost and (self.seconds_each > cheap or self._spent > _TASK_SECONDS):
+                    left = self._spent if self._left > ENDLESS // 2 else self._left * self.seconds_each
+                    workers.expect(left, spooling=self._spooling / self._spent)
                 self.task_size = self._next_size(result)
             yield result
 
@@ -126,9 +132,9 @@ class Dispatcher:
             seconds = min(seconds, max(_SMALL_TASK_SECONDS, self._left * each / (3 * workers.count)))
         elif self._spent < 4 * _PROBE_SECONDS:
             seconds = _PROBE_SECONDS
-        most_bytes = (2 if self._job.recipe.devices else 8) * PIECE_BYTES
+        seconds = max(seconds, min(_TASK_SECONDS, 10 * result.spooling_seconds))  # which grows with the columns
         size = min(
-            seconds / each, most_bytes * result.inputs / (result.nbytes or 1), 16 * max(self.task_size, result.inputs)
+            seconds / each, PIECE_BYTES * result.inputs / (result.nbytes or 1), 16 * max(self.task_size, result.inputs)
         )
         return max(1, int(size))
 

@@ -13,9 +13,11 @@ from h5press.errors import DataError
 from h5press.format.structure import Structure
 from h5press.packing.context import Handle
 from h5press.packing.evaluation import Evaluation
-from h5press.packing.pieces import Group, Piece, Spool, new_name
+from h5press.packing.pieces import Group, Moved, Piece
 from h5press.packing.pipeline import Task
+from h5press.packing.spool import Spool, new_name
 from h5press.sources.base import PIECE_BYTES, Source
+from h5press.storage.buffers import keep_freed_memory
 
 _PIECE_SECONDS = 2.0
 
@@ -29,6 +31,7 @@ class Result(NamedTuple):
     inputs: int
     nbytes: int
     seconds: float
+    spooling_seconds: float
     warnings: list[str]
     parked: Path | None = None
 
@@ -72,42 +75,52 @@ def join_groups(groups: list[Group], source: Source) -> Group:
     return Group.join(groups)
 
 
-def _spool_groups(groups: Iterable[Group], spool: Spool, source: Source) -> list[Piece]:
-    """Whatever stops the groups, those that are finished are kept."""
-    pieces, waiting = [], list[Group]()
-    nbytes, began = 0, time.perf_counter()
-    try:
-        for group in groups:
-            waiting.append(group)
-            nbytes += group.nbytes
-            if nbytes >= PIECE_BYTES or time.perf_counter() - began >= _PIECE_SECONDS:
-                full, waiting, nbytes, began = waiting, [], 0, time.perf_counter()
-                pieces.append(spool.write(join_groups(full, source)))
-    finally:
-        if waiting:
-            pieces.append(spool.write(join_groups(waiting, source)))
-    return pieces
+class _PieceWriter:
+    """Joins groups into pieces, and spools them. `seconds` is the time that this took."""
+
+    def __init__(self, spool: Spool, source: Source, place: Moved | None = None) -> None:
+        self._spool, self._source, self._place = spool, source, place
+        self.pieces: list[Piece] = []
+        self.seconds = 0.0
+
+    def write_all(self, groups: Iterable[Group]) -> None:
+        """Whatever stops the groups, those that are finished are kept."""
+        waiting, nbytes, began = list[Group](), 0, time.perf_counter()
+        try:
+            for group in groups:
+                waiting.append(group)
+                nbytes += group.nbytes
+                if nbytes >= PIECE_BYTES or time.perf_counter() - began >= _PIECE_SECONDS:
+                    full, waiting, nbytes, began = waiting, [], 0, time.perf_counter()
+                    self._write(full)
+        finally:
+            if waiting:
+                self._write(waiting)
+
+    def _write(self, groups: list[Group]) -> None:
+        began = time.perf_counter()
+        self.pieces.append(self._spool.write(join_groups(groups, self._source), place=self._place))
+        self._place = self._place and self._place.after(self.pieces[-1])
+        self.seconds += time.perf_counter() - began
 
 
 def evaluate(handle: Handle, spool: Spool, task: Task) -> Result:
+    keep_freed_memory()
     context = handle.context()
     source, pipeline = context.source, context.pipeline
     with collecting_warnings() as messages, pipeline.running():
-        evaluation = Evaluation(source, pipeline, task)
-        began, pieces, parked = time.perf_counter(), [], None
+        evaluation, writer = Evaluation(source, pipeline, task), _PieceWriter(spool, source, task.place)
+        began, parked = time.perf_counter(), None
+        done: list[Group] | list[Piece] = writer.pieces
         if pipeline.recipe.devices:
-            groups = list(evaluation.groups())
-            parked = handle.folder / f"{new_name()}.parked"
-            parked.write_bytes(pickle.dumps(groups, pickle.HIGHEST_PROTOCOL))
-            done: list[Group] | list[Piece] = groups
+            done, parked = list(evaluation.groups()), handle.folder / f"{new_name()}.parked"
+            parked.write_bytes(pickle.dumps(done, pickle.HIGHEST_PROTOCOL))
         else:
-            done = pieces = _spool_groups(
-                (pipeline.finish(source, task, g) for g in evaluation.groups()), spool, source
-            )
+            writer.write_all(pipeline.finish(source, task, group) for group in evaluation.groups())
     inputs, nbytes = sum(part.covers.stop - part.covers.start for part in done), sum(part.nbytes for part in done)
-    slim = Task(task.start, task.stop, fixed=task.fixed)
+    slim, seconds = Task(task.start, task.stop, fixed=task.fixed), time.perf_counter() - began
     return Result(
-        slim, pieces, evaluation.structure, inputs, nbytes, time.perf_counter() - began, list(messages), parked
+        slim, writer.pieces, evaluation.structure, inputs, nbytes, seconds, writer.seconds, list(messages), parked
     )
 
 
@@ -116,6 +129,6 @@ def finish_on_device(handle: Handle, spool: Spool, device: str, result: Result) 
     source, pipeline = context.source, context.pipeline
     assert result.parked is not None
     with collecting_warnings() as messages, pipeline.running():
-        groups = pickle.loads(result.parked.read_bytes())
-        pieces = _spool_groups((pipeline.finish(source, result.task, g, device) for g in groups), spool, source)
-    return result._replace(pieces=pieces, warnings=[*result.warnings, *messages])
+        groups, writer = pickle.loads(result.parked.read_bytes()), _PieceWriter(spool, source)
+        writer.write_all(pipeline.finish(source, result.task, group, device) for group in groups)
+    return result._replace(pieces=writer.pieces, warnings=[*result.warnings, *messages])

@@ -20,9 +20,9 @@ from h5press.packing.pieces import Coverage, Group, Skipped
 from h5press.packing.pipeline import Pipeline, Task, bad_row
 from h5press.packing.usual_rows import Odd, UsualRows
 from h5press.sources import code
-from h5press.sources.base import SKIP, Source
+from h5press.sources.base import SKIP, Source, own_copy
 
-_GROUP_BYTES, _GROUP_SECONDS = 1 << 20, 0.25
+_GROUP_BYTES, _COLUMN_BYTES, _GROUP_SECONDS = 1 << 20, 4 << 10, 0.25
 _MOST_ITEMS, _MOST_COLUMN_ROWS = 1024, 32768
 _SEVERAL: tuple[type, ...] = (GeneratorType, map, filter, type(iter([])))
 
@@ -97,7 +97,8 @@ class Evaluation:
             if group.covers.stop < stop and self._odd is None:
                 return
             if unit == 1:
-                growth = min(8, _GROUP_BYTES / (nbytes or 1), _GROUP_SECONDS / (time.perf_counter() - began))
+                most_bytes = max(_GROUP_BYTES, _COLUMN_BYTES * len(group.cells))
+                growth = min(8, most_bytes / (nbytes or 1), _GROUP_SECONDS / (time.perf_counter() - began))
                 size = max(1, min(most, int(size * growth)))
             start = group.covers.stop
 
@@ -124,10 +125,9 @@ class Evaluation:
         """After one odd row, the rest of the task takes the general way."""
         if self._usual is None:
             return None
-        columns, self._odd = self._usual.read(self._produce, start, stop)
+        count, columns, self._odd = self._usual.read(self._produce, start, stop)
         if self._odd:
             self._usual, self._expects_usual = None, False
-        count = columns[0].count if isinstance(columns[0], Cells) else len(columns[0])
         covers = self._coverage(start, start + count)
         return Group(covers, self.structure, self._encode(columns, covers)) if count else None
 
@@ -157,7 +157,7 @@ class Evaluation:
             if transform is None:
                 return item
             seed(index)
-            return transform(item)
+            return transform(own_copy(item))
 
         produce = (
             streamed if items else (lambda index: source.transformed(index, transform)) if transform else source.item

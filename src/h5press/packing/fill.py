@@ -15,17 +15,19 @@ from h5press.errors import FileError, is_passing
 from h5press.format.schema import Column
 from h5press.packing.chunks import Cut, add_cuts, cut_block, layer_bytes
 from h5press.packing.context import Handle
-from h5press.packing.create import PAGE, Draft, Target
+from h5press.packing.create import Draft, Target
 from h5press.packing.infer import Part
 from h5press.packing.job import Job, stage
-from h5press.packing.pieces import Piece, Spool, new_name
+from h5press.packing.lead import PAGE
+from h5press.packing.pieces import Piece
 from h5press.packing.pipeline import Task
+from h5press.packing.spool import Spool, new_name
 from h5press.packing.stores import PieceReader
 from h5press.sources.base import PIECE_BYTES, Volume, cut_by_size
 from h5press.storage.files import Array, write_exactly
 from h5press.storage.publish import writing_hdf5
 
-_MOST_PIECES = 32  # each holds a descriptor while its range is filled
+_MOST_PIECES = 12  # each holds two descriptors while its range is filled
 
 
 class Receipt(NamedTuple):
@@ -105,7 +107,8 @@ class _RangeWriter:
                 if len(receipts) < len(parts):
                     known = self._reader.known_hash(part.piece, name) if role == "values" else None
                     receipts.append(Receipt(first, last, known or xxh3_128_hexdigest(data.data)))
-                if max(first, start) < min(last, stop):
+                is_there = role == "values" and self._reader.is_in(part.piece, name, self._destination.path)
+                if max(first, start) < min(last, stop) and not is_there:
                     owned.append((max(first, start), data[max(start - first, 0) : stop - first]))
             self._write_stream(column, role, owned)
 
@@ -175,17 +178,19 @@ def fill(job: Job, draft: Draft) -> Full:
     job.progress.start("fill", sum(sizes), "B")
     job.progress.advance(sum(sizes[number] for number in draft.filled))
     function, released = partial(fill_range, job.handle, spool, destination), 0
-    for result in job.workers.map(function, _ranges(draft, destination, groups), outside_gil=not evaluates):
+    for result in job.workers.map(
+        function, _ranges(draft, destination, groups), 0 if evaluates else layout.useful_threads
+    ):
         draft.filled[result.number] = result
         if job.recipe.layout != "padded":  # whose draft is not what is published
-            draft.write_behind.nudge()
+            job.write_behind.nudge(draft.path)
         job.warn(result.warnings)
         job.progress.advance(sizes[result.number])
         # Only earlier ranges borrow from a piece. Compressed values cannot be restored from the draft.
         while released in draft.filled and not draft.is_chunked:
             for piece in groups[released]:
                 if piece.store == "spool":
-                    draft.write_behind.later(partial(spool.release, piece))
+                    job.write_behind.later(partial(spool.release, piece))
             released += 1
     results = [draft.filled[number] for number in range(len(groups))]
     if draft.is_chunked:

@@ -10,7 +10,10 @@ from h5press.format.types import ValueType
 from h5press.packing.job import Job, stage
 from h5press.packing.pieces import Piece
 from h5press.packing.scan import Scanned
+from h5press.packing.workers import IO_THREADS
 from h5press.sources.base import Volume
+
+_THREADED_PART_BYTES = 32 << 10
 
 
 class Part(NamedTuple):
@@ -32,6 +35,12 @@ class Layout:
     scanned: Scanned
     schema: Schema
     parts: dict[str, list[Part]]
+
+    @property
+    def useful_threads(self) -> int:
+        """For copying or hashing the parts. Threads that get small ones only wait for each other's GIL."""
+        nbytes = sum(piece.nbytes for piece in self.scanned.pieces)
+        return IO_THREADS if nbytes > _THREADED_PART_BYTES * sum(map(len, self.parts.values())) else 1
 
 
 @stage("infer")

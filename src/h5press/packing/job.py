@@ -8,7 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, wraps
 from pathlib import Path
@@ -18,14 +18,14 @@ from h5press.errors import CancelledError, FileError, H5pressError, OutputExists
 from h5press.format.table import Table
 from h5press.packing.cluster import Cluster, open_cluster
 from h5press.packing.context import Handle
-from h5press.packing.pieces import new_name
 from h5press.packing.pipeline import Pipeline
 from h5press.packing.progress import Observer, Progress
+from h5press.packing.spool import new_name
 from h5press.packing.workers import Workers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source, shown_path
 from h5press.storage.files import beside
-from h5press.storage.publish import locked
+from h5press.storage.publish import WriteBehind, locked
 from h5press.storage.threads import core_count
 
 T = TypeVar("T")
@@ -117,6 +117,10 @@ class Job:
         for _, workers in found:
             self.stack.callback(workers.stop)
         return found
+
+    @cached_property
+    def write_behind(self) -> WriteBehind:
+        return self.stack.enter_context(closing(WriteBehind()))
 
     @cached_property
     def commit(self) -> str | None:

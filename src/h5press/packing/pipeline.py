@@ -19,7 +19,7 @@ from h5press.format.encode import CellError
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.packing import steps
-from h5press.packing.pieces import Group
+from h5press.packing.pieces import Group, Moved
 from h5press.recipe import Recipe
 from h5press.sources import code
 from h5press.sources.base import Source
@@ -41,6 +41,7 @@ class Task(NamedTuple):
     """Inputs `start:stop`. `ledger` has their keys, and their facts in place of fingerprints.
 
     `items` holds them if the source is a stream. `trace` is a file in which to note each input before it is evaluated.
+    `place` is where the lead column goes, if all rows before these are there already.
     """
 
     start: int
@@ -50,6 +51,7 @@ class Task(NamedTuple):
     fixed: dict[str, Fixed] | None = None
     items: Iterator[Any] | list[bytes] | None = None
     trace: Path | None = None
+    place: Moved | None = None
 
 
 class Pipeline:

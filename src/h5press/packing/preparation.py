@@ -54,6 +54,7 @@ def open_source(job: Job) -> None:
     else:
         source = open_path(recipe, job.handle.folder)
     refuse_ignored_options(source, recipe)
+    source.is_transformed = pipeline.transform is not None
     if source.volumes and not pipeline.is_empty:
         source.item(0)  # which explains why it cannot
     if source.length == 0:
@@ -77,6 +78,15 @@ def source_name(job: Job) -> str:
     """Relative to the output, so that the pack holds no absolute path and the two can move together."""
     location = job.source.location
     return os.path.relpath(os.path.realpath(location), job.output.parent) if os.path.isabs(location) else location
+
+
+def with_relative_paths(job: Job, message: str) -> str:
+    """A message about an input, fit to be kept in a pack that others will get."""
+    for folder in (job.recipe.root, os.path.dirname(job.source.location)):
+        if folder and os.path.isabs(folder) and folder != os.sep:
+            relative = os.path.relpath(os.path.realpath(folder), job.output.parent)
+            message = message.replace(folder + os.sep, "" if relative == "." else relative + os.sep)
+    return message
 
 
 def rule_of(job: Job) -> dict[str, str]:

@@ -19,8 +19,10 @@ from h5press.packing.context import Handle
 from h5press.packing.dispatch import ENDLESS
 from h5press.packing.fingerprint import hash_files, stamp_files
 from h5press.packing.job import Job
-from h5press.packing.pieces import Coverage, Group, Piece, Spool, Spooled
+from h5press.packing.pieces import Coverage, Group, Piece
 from h5press.packing.preparation import source_name
+from h5press.packing.spool import Spool, Spooled
+from h5press.packing.workers import IO_THREADS
 from h5press.sources.base import cut_by_size, shown_path
 from h5press.sources.packs import row_bytes
 from h5press.storage.files import Array
@@ -91,7 +93,7 @@ def _identify(job: Job, survey: Array, known: Array) -> Array:
     current["fingerprint"][same >= 0] = known["fingerprint"][same[same >= 0]]
     touched = familiar[same[familiar] < 0]
     job.progress.start("compare", len(touched), "files")
-    for indices, hashes in job.workers.map(partial(_inspect, job.handle, True), tasks(touched, 256), outside_gil=True):
+    for indices, hashes in job.workers.map(partial(_inspect, job.handle, True), tasks(touched, 256), IO_THREADS):
         current["fingerprint"][indices] = hashes
         job.progress.advance(len(indices))
     return current

@@ -14,9 +14,11 @@ from h5press.packing.column_types import ColumnTypes
 from h5press.packing.dispatch import Dispatcher
 from h5press.packing.fingerprint import fingerprint
 from h5press.packing.job import Job, timed
-from h5press.packing.pieces import Coverage, Piece, Skipped, Spool, new_name
+from h5press.packing.lead import Lead
+from h5press.packing.pieces import Coverage, Piece, Skipped
 from h5press.packing.pipeline import Fixed, Task
 from h5press.packing.reuse import Plan, plan_reuse
+from h5press.packing.spool import Spool, new_name
 from h5press.packing.spot_checks import first_difference
 from h5press.sources.base import PIECE_BYTES, shown_path
 from h5press.storage.files import Array, FileRef
@@ -143,6 +145,7 @@ class _Scan:
     def _evaluate(self, plan: Plan) -> None:
         job, dispatcher = self._job, self._dispatcher
         self._pieces, self._types, self._skipped = [], ColumnTypes(self._source), 0
+        self._lead = dispatcher.lead = Lead(job, self._spool, plan.pieces)
         for piece in plan.pieces:
             self._accept(piece)
         dispatcher.structure = None
@@ -174,6 +177,7 @@ class _Scan:
         self._job.warn([f"Skipped {found.where}: {found.cause}" for found in piece.covers.skipped])
         if piece.covers.skipped:
             self._check_errors(self._source.length)
+        self._lead.add(piece)
 
     def _check_errors(self, inputs: int | None) -> None:
         limit = self._job.recipe.max_errors

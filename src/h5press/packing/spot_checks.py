@@ -11,7 +11,8 @@ from h5press.format.encode import convert
 from h5press.format.types import unify
 from h5press.packing.dispatch import Dispatcher
 from h5press.packing.job import Job
-from h5press.packing.pieces import Group, Piece, Spool
+from h5press.packing.pieces import Group, Piece
+from h5press.packing.spool import Spool
 from h5press.packing.stores import PieceReader
 
 _SAMPLES = 3

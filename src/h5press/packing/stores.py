@@ -1,12 +1,16 @@
 """Reads a piece's cells from wherever they are."""
 
+from pathlib import Path
+
 from h5press.errors import DataError
 from h5press.format.cells import Cells
 from h5press.packing.context import Handle
 from h5press.packing.evaluate import collecting_warnings, join_groups
 from h5press.packing.evaluation import Evaluation
-from h5press.packing.pieces import Piece, Spool
+from h5press.packing.pieces import Piece
 from h5press.packing.pipeline import Task
+from h5press.packing.spool import Spool
+from h5press.storage.buffers import keep_freed_memory
 
 
 class PieceReader:
@@ -28,12 +32,16 @@ class PieceReader:
         if piece.name not in self._cells:
             spooled = self._spool.head(piece.name)
             self._cells[piece.name] = self._spool.read(spooled)
-            self._hashes[piece.name] = {column: fields[4] for column, fields in spooled.columns.items()}
+            self._hashes[piece.name] = spooled.hashes
         return self._cells[piece.name][name]
 
     def known_hash(self, piece: Piece, name: str) -> str | None:
         """The hash of a column's values from when they were evaluated, so that the check spans the spool too."""
         return self._hashes.get(piece.name, {}).get(name)
+
+    def is_in(self, piece: Piece, name: str, draft: Path) -> bool:
+        """Whether a column's values were moved to this file during the scan."""
+        return piece.moved is not None and piece.moved.column == name and draft == self._spool.lead
 
     def _as_described(self, piece: Piece, name: str, cells: Cells) -> Cells:
         profile = piece.profiles[name]
@@ -46,6 +54,7 @@ class PieceReader:
 
     def evaluate(self, piece: Piece, task: Task) -> None:
         """Makes the cells of a piece that was left unevaluated. Its head alone is spooled, for a resume."""
+        keep_freed_memory()
         context = self._handle.context()
         source, pipeline = context.source, context.pipeline
         with collecting_warnings() as messages, pipeline.running():
@@ -54,9 +63,8 @@ class PieceReader:
         if group.covers.counts is not None and (odd := (group.covers.counts != 1).nonzero()[0]).size:
             where = source.locate(task.start + int(odd[0]))
             raise DataError(f"{where} gave no row, or several, unlike the first rows. Drop skip_scan to allow that.")
-        self._spool.write(group, piece.name, values=False)
-        self._hashes[piece.name] = {
-            column: fields[4] for column, fields in self._spool.head(piece.name).columns.items()
-        }
+        spooled = self._spool.describe(group, piece.name)
+        self._spool.write_head(spooled)
+        self._hashes[piece.name] = spooled.hashes
         self._cells[piece.name] = {name: self._as_described(piece, name, cells) for name, cells in group.cells.items()}
         self.warnings += messages

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5press.format.cells import Cells
-from h5press.format.encode import shape_table
-from h5press.format.nested import Typed
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.format.values import IMMUTABLE, freeze
@@ -24,27 +22,48 @@ class Odd(NamedTuple):
     error: Exception | None = None
 
 
+class _Arrays:
+    """A column of arrays or tensors. Each is copied as bytes, which costs a third of making an array."""
+
+    def __init__(self, value_type: ValueType) -> None:
+        self._type, self._dtype = value_type, np.dtype(value_type.dtype)
+        self._class: Any = sys.modules["torch"].Tensor if value_type.leaf == "tensor" else np.ndarray
+        self.ready_dtype = self._dtype if self._class is np.ndarray else None
+        self.sizes: list[int] = []  # the shapes, end to end
+        self.blobs: list[bytes] = []
+
+    def as_array(self, value: Any) -> Any:
+        if type(value) is not self._class:
+            raise TypeError
+        array = value.numpy() if self._type.leaf == "tensor" else value
+        if array.dtype != self._dtype or array.ndim != self._type.ndim:
+            raise TypeError
+        return array
+
+    def first(self, count: int) -> Cells:
+        ndim = self._type.ndim
+        sizes, values = self.sizes[: count * ndim], np.frombuffer(b"".join(self.blobs[:count]), self._dtype)
+        if sizes == sizes[:ndim] * count:
+            return Cells(self._type, count, values, tuple(sizes[:ndim]))
+        return Cells(self._type, count, values, np.fromiter(sizes, np.int64, len(sizes)).reshape(count, ndim))
+
+
+def _is_dense(value_type: ValueType) -> bool:
+    storage = value_type.storage
+    known_class = value_type.leaf == "array" or (value_type.leaf == "tensor" and "torch" in sys.modules)
+    return known_class and value_type.dtype == storage.name and storage.char not in "gG"
+
+
 class UsualRows:
-    """An array is copied as bytes, which costs a third of making an array. Scalars and text need no copy, and any
-    other value in their columns ends in a type error."""
+    """Scalars and text need no copy, and any other value in their columns ends in a type error."""
 
     def __init__(self, structure: Structure, types: list[ValueType]) -> None:
-        self._types, self._width = types, len(types)
         self._container = dict if structure.kind == "dict" else tuple
-        keys = structure.keys
-        self._pick: Any = (
-            tuple if structure.kind != "dict" else itemgetter(*keys) if keys[1:] else lambda row: (row[keys[0]],)
-        )
-        dense = [
-            at
-            for at, found in enumerate(types)
-            if found.leaf in ("array", "tensor") and found.dtype == found.storage.name
-        ]
-        self._dense = [at for at in dense if types[at].storage.char not in "gG"]
+        keys = self._keys = structure.keys if structure.kind == "dict" else tuple(range(len(types)))
+        self._pick: Any = itemgetter(*keys) if keys[1:] else lambda row: (row[keys[0]],)
+        self._dense = {at: found for at, found in enumerate(types) if _is_dense(found)}
         self._others = [
-            at - self._width
-            for at, found in enumerate(types)
-            if at not in self._dense and found.leaf not in _UNCHANGING
+            at - len(types) for at, found in enumerate(types) if at not in self._dense and found.leaf not in _UNCHANGING
         ]
 
     @staticmethod
@@ -53,21 +72,14 @@ class UsualRows:
             return None
         return UsualRows(structure, [column.type for column in cells.values()])
 
-    def read(self, produce: Callable[[int], Any], start: int, stop: int) -> tuple[list[Any], Odd | None]:
-        """Each column of the rows up to `stop` or the first odd one, as cells or as a list of values."""
-        container, width, pick, others, tensor = self._container, self._width, self._pick, self._others, _tensor_class()
-        dense: list[tuple[int, Any, Any, list[Any]]] = [
-            (
-                at - width,
-                tensor if self._types[at].leaf == "tensor" else np.ndarray,
-                np.dtype(self._types[at].dtype),
-                list[Any](),
-            )
-            for at in self._dense
-        ]
+    def read(self, produce: Callable[[int], Any], start: int, stop: int) -> tuple[int, list[Any], Odd | None]:
+        """The number of rows up to `stop` or the first odd one, and each column, as cells or as a list of values."""
+        container, width, pick, others = self._container, len(self._keys), self._pick, self._others
+        arrays = {at: _Arrays(found) for at, found in self._dense.items()}
+        dense = [(self._keys[at], a.ready_dtype, self._dense[at].ndim, a.sizes, a.blobs, a) for at, a in arrays.items()]
+        has_plain, ndarray = len(arrays) < width, np.ndarray
         values: list[Any] = []
-        odd, count = None, 0
-        ndarray: Any = np.ndarray
+        odd = None
         for index in range(start, stop):
             try:
                 item = produce(index)
@@ -77,37 +89,28 @@ class UsualRows:
             try:
                 if type(item) is not container or len(item) != width:
                     raise TypeError
-                values += pick(item)
-                for position, kind, dtype, shapes in dense:
-                    value: Any = values[position]
-                    if type(value) is not kind:
-                        raise TypeError
-                    if kind is not ndarray:
-                        value = value.numpy()
-                    if value.dtype is not dtype and value.dtype != dtype:
-                        raise TypeError
-                    shapes.append(value.shape)
-                    values[position] = value.tobytes()
-                for position in others:
-                    if type(values[position]) not in IMMUTABLE:
-                        values[position] = freeze(values[position])
+                for key, dtype, ndim, sizes, blobs, column in dense:
+                    value = item[key]
+                    if type(value) is not ndarray or value.dtype is not dtype or value.ndim != ndim:
+                        value = column.as_array(value)
+                    sizes += value.shape
+                    blobs.append(value.tobytes())
+                if has_plain:
+                    values += pick(item)
+                    if others:
+                        _freeze_last(values, others)
             except (TypeError, KeyError, ValueError, RuntimeError):
                 odd = Odd(item)
                 break
-            count += 1
-        columns: list[Any] = [values[at : count * width : width] for at in range(width)]
-        for at, (_, _, dtype, shapes) in zip(self._dense, dense) if count else ():
-            columns[at] = self._as_cells(self._types[at], dtype, columns[at], shapes[:count])
-        return columns, odd
-
-    @staticmethod
-    def _as_cells(value_type: ValueType, dtype: Any, blobs: list[bytes], shapes: list[tuple[int, ...]]) -> Any:
-        table = shape_table(shapes)
-        if table is not None and len(shapes[0]) == value_type.ndim:
-            return Cells(value_type, len(blobs), np.frombuffer(b"".join(blobs), dtype), table)
-        arrays = (np.frombuffer(blob, dtype).reshape(shape) for blob, shape in zip(blobs, shapes))
-        return [Typed(value_type._replace(ndim=array.ndim), array) for array in arrays]
+        count = (index if odd else stop) - start
+        columns = [
+            arrays[at].first(count) if at in arrays else values[at : count * width : width]
+            for at in range(width if count else 0)
+        ]
+        return count, columns, odd
 
 
-def _tensor_class() -> Any:
-    return getattr(sys.modules.get("torch"), "Tensor", None)
+def _freeze_last(values: list[Any], positions: list[int]) -> None:
+    for position in positions:
+        if type(values[position]) not in IMMUTABLE:
+            values[position] = freeze(values[position])

@@ -18,7 +18,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 log = logging.getLogger("h5press")
 
-_MOST_IO_THREADS = 8
+IO_THREADS = 8
 _DONE: Any = object()
 
 
@@ -47,10 +47,13 @@ class Workers:
         """Whether the user's code now runs in this process."""
         return not self._in_processes
 
-    def expect(self, seconds: float) -> None:
-        """Tells how long the remaining work would take in this process."""
+    def expect(self, seconds: float, spooling: float) -> None:
+        """Tells how long the remaining work would take in this process, and what share of that is spooling.
+
+        With workers it takes about three times as long, since their rows cannot go straight to the file.
+        """
         start_up = 0.03 if self._forks() else 2.0 if "torch" in sys.modules else 0.4
-        if self._undecided and seconds * (1 - 1 / self.count) > start_up:
+        if self._undecided and seconds * (1 - (1 + 2 * spooling) / self.count) > start_up:
             self._undecided = False
             try:
                 self._export()
@@ -78,13 +81,16 @@ class Workers:
             self._pool = ProcessPool(self.count, self._forks(), self._threads_each)
         return self._pool
 
-    def map(self, function: Callable[[T], R], tasks: Iterable[T], outside_gil: bool = False) -> Iterator[R]:
-        """Results come as they are ready. `tasks` is drawn on only as workers fall free, so it can adapt to them."""
+    def map(self, function: Callable[[T], R], tasks: Iterable[T], most_threads: int = 0) -> Iterator[R]:
+        """Results come as they are ready. `tasks` is drawn on only as workers fall free, so it can adapt to them.
+
+        With `most_threads`, the work needs no process of its own, and on one machine it runs on threads.
+        """
         remaining, pending = iter(tasks), dict[Future[R], T]()
         with ExitStack() as stack:
             threads = None
-            if outside_gil and self._cluster is None and self.count:
-                threads = ThreadPoolExecutor(min(self.count, _MOST_IO_THREADS), "h5press-io")
+            if most_threads and self._cluster is None and self.count:
+                threads = ThreadPoolExecutor(min(self.count, most_threads), "h5press-io")
                 stack.callback(threads.shutdown, cancel_futures=True)
             stack.callback(lambda: [future.cancel() for future in pending])
             while True:

@@ -10,9 +10,11 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
+from h5press.format.values import IMMUTABLE, is_tensor
 from h5press.storage.files import Array
 
 PIECE_BYTES = 16 << 20
+_MOST_COPIED_BYTES = 4 << 20
 
 
 class _Skip(enum.Enum):
@@ -61,6 +63,8 @@ class Source:
 
     kind = "python"
     has_files = False
+    is_transformed = False
+    """Whether the rows will be asked for through `transformed`."""
     length: int | None = None
     origin: tuple[str, str, int] | None = None
     """For a source that a recipe names as code: what builds it again."""
@@ -83,7 +87,7 @@ class Source:
         raise NotImplementedError
 
     def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
-        return transform(self.item(index))
+        return transform(own_copy(self.item(index)))
 
     def locate(self, index: int) -> str:
         """Where a user finds this input."""
@@ -111,6 +115,23 @@ class Source:
     def settings(self) -> Any:
         """What all rows depend on, beyond the recipe: code, library versions, inferred types."""
         return None
+
+
+def own_copy(item: Any, most_bytes: float = _MOST_COPIED_BYTES) -> Any:
+    """For a transform, which may work in place. It would change the caller's rows, but not those that workers take.
+
+    A larger array is more likely to be shared between the items, and only cropped.
+    """
+    kind = type(item)
+    if kind is dict:
+        return {key: value if type(value) in IMMUTABLE else own_copy(value, most_bytes) for key, value in item.items()}
+    if kind is list and IMMUTABLE.issuperset(map(type, item)):
+        return item.copy()
+    if kind is list or kind is tuple:
+        return kind([own_copy(value, most_bytes) for value in item])
+    if isinstance(item, np.ndarray):
+        return item.copy("K") if item.nbytes <= most_bytes else item
+    return item.clone() if is_tensor(item) and item.numel() * item.element_size() <= most_bytes else item
 
 
 def shown_path(path: str) -> str:

@@ -1,7 +1,7 @@
 """What folders and tables share: rows whose values are loaded from files."""
 
-import copy
 import io
+import math
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ from h5press.format.nested import Typed
 from h5press.format.types import MOST_VALUE_BYTES, ValueType
 from h5press.format.values import as_tensor, blob, from_typed, numbers
 from h5press.recipe import Recipe
-from h5press.sources.base import Source
+from h5press.sources.base import Source, own_copy
 
 _LIBRARIES = {"image": ("pillow", "imagecodecs"), "mask": ("pillow", "imagecodecs"), "audio": ("soundfile", "soxr")}
 
 
 class Kept(NamedTuple):
-    """A file's own bytes, and what they decoded to when they were checked."""
+    """A file's own bytes, and what they decode to if a transform is to see that."""
 
     encoded: Typed
     decoded: Any
@@ -58,12 +58,12 @@ class MediaSource(Source):
             decoded = recipe.decode or recipe.sample_rate or recipe.mono
             return numbers("tensor", sound) if decoded else Kept(blob(ValueType("audio"), data), sound), rate
         if kind in ("image", "mask"):
-            from h5press.format.images import decode_image, mode_tag
+            from h5press.format.images import check_image, decode_image, mode_tag
 
             mode, depth = ("mask", None) if kind == "mask" else (recipe.mode, recipe.depth)
-            pixels = decode_image(data, mode, depth, recipe.size)
             if recipe.decode or recipe.size:
-                return numbers("tensor", pixels), None
+                return numbers("tensor", decode_image(data, mode, depth, recipe.size)), None
+            pixels = (decode_image if self.is_transformed else check_image)(data, mode, depth)
             return Kept(blob(ValueType("image", mode=mode_tag(mode, depth)), data), pixels), None
         try:
             if kind == "npy":
@@ -87,8 +87,8 @@ class MediaSource(Source):
                 kept[id(tensor)] = (tensor, pixels, xxh3_64_intdigest(pixels.data), value.encoded)
             elif type(value) is Typed:
                 row[name] = from_typed(Typed(value.type, np.ascontiguousarray(value.array)))
-            elif isinstance(value, list | np.ndarray):  # it may be cached, and the transform may change it
-                row[name] = copy.deepcopy(value)
+            else:
+                row[name] = own_copy(value, math.inf)  # a table's cells are cached
 
         def stored(value: Any) -> Any:
             if id(value) not in kept:

@@ -1,12 +1,10 @@
 """Live Python objects: datasets with indexing, iterables, and mappings of columns."""
 
-import copy
 import dataclasses
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
-from operator import getitem, itemgetter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from h5press.format.cells import Cells, Profile
 from h5press.format.encode import encode
 from h5press.format.structure import Structure
 from h5press.format.values import dumps, is_tensor
-from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts
+from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts, own_copy
 
 
 def qualified_name(value: Any) -> str:
@@ -31,7 +29,11 @@ class Indexed(Source):
         super().__init__(location)
         self.dataset = dataset
         self.length = len(dataset)
-        self.item = partial(getitem, dataset)  # type: ignore[method-assign]  # one Python call less for each row
+
+    @property
+    def item(self) -> Callable[[int], Any]:
+        """The dataset's own method, which saves a Python call for each row."""
+        return self.dataset.__getitem__  # type: ignore[no-any-return]
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
         """A list holds all its items at once, so none can overwrite another and they need no copies."""
@@ -134,18 +136,13 @@ class Columns(Source):
         return np.asanyarray(part) if _is_array(part) and not is_tensor(part) else part
 
     def item(self, index: int) -> Any:
-        values = []
-        for leaf in self._leaves.values():
-            value = self._slice(leaf, index, index + 1)[0] if _is_array(leaf) else leaf[index]
-            # A transform may work in place, and must not change the caller's arrays.
-            values.append(
-                value.clone()
-                if is_tensor(value)
-                else copy.deepcopy(value)
-                if isinstance(value, list | np.ndarray)
-                else value
-            )
-        return self._structure.build(values)
+        leaves = self._leaves.values()
+        return self._structure.build(
+            [self._slice(leaf, index, index + 1)[0] if _is_array(leaf) else leaf[index] for leaf in leaves]
+        )
+
+    def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
+        return transform(own_copy(self.item(index), math.inf))
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
         parts = [self._slice(leaf, start, stop) for leaf in self._leaves.values()]

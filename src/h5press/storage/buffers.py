@@ -5,6 +5,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,12 @@ from h5press.storage.files import Array
 
 _SMALLEST, _LARGEST = 16 << 20, 128 << 20  # malloc recycles what is smaller
 _spare: deque[Array] = deque(maxlen=3)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """glibc gives memory back to the kernel once twice its largest freed block is unused, counting blocks to 32 MiB."""
+    np.empty(31 << 20, np.uint8)
 
 
 def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:

@@ -70,7 +70,10 @@ def writing_hdf5(path: Path, mode: str, **options: Any) -> Iterator[h5py.File]:
 
 
 def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    _sync_and_close(os.open(path, os.O_RDONLY))
+
+
+def _sync_and_close(descriptor: int) -> None:
     try:
         os.fsync(descriptor)
     finally:
@@ -129,14 +132,13 @@ class WriteBehind:
     Removing a file waits for a sync that is under way, so such chores are done on the same thread.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "h5press-sync")
         self._syncs: list[Future[None]] = []
 
-    def nudge(self) -> None:
+    def nudge(self, path: Path) -> None:
         if sum(not waiting.done() for waiting in self._syncs[-2:]) < 2:
-            self._syncs.append(self._thread.submit(sync, self._path))
+            self._syncs.append(self._thread.submit(_sync_and_close, os.open(path, os.O_RDONLY)))
 
     def later(self, chore: Callable[[], None]) -> None:
         self._thread.submit(chore)
