@@ -24,7 +24,7 @@ from h5press.sources.base import Source
 from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
 from h5press.storage.locate import expand_paths, split_path
-from h5press.storage.selection import in_bounds
+from h5press.storage.selection import in_bounds, listed_rows
 
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
 
@@ -235,7 +235,7 @@ class HDFDataset(Dataset[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if self._has_own_rows:
             return [self[index] for index in indices]
-        view, rows = self._view, in_bounds(np.asarray(indices), len(self))
+        view, rows = self._view, listed_rows(indices, len(self))
         rows = np.asarray(self._through_selection(rows))
         if self._batches.can_imitate_default_collate and goes_straight_to_default_collate():
             return [Collated(self._batches.as_default_collate(rows))]

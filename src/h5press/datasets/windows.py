@@ -20,7 +20,7 @@ from h5press.format.table import Pack
 from h5press.recipe import suggest
 from h5press.storage.files import Array, FileRef, StrPath
 from h5press.storage.lazy_array import LazyArray
-from h5press.storage.selection import in_bounds
+from h5press.storage.selection import listed_rows
 
 
 def _runs(file: FileRef, name: str, split: str | None) -> tuple[list[tuple[LazyArray, Array]], str | None]:
@@ -123,7 +123,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not WindowDataset.__getitem__:  # a subclass has its own idea of an item
             return [self[index] for index in indices]
-        windows = in_bounds(np.asarray(indices), len(self))
+        windows = listed_rows(indices, len(self))
         return [Collated(self._batch(windows))] if goes_straight_to_default_collate() else self._items(windows)
 
     def loader(self, batch_size: int | None = None, shuffle: bool = False, **options: Any) -> Loader:

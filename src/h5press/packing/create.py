@@ -28,6 +28,7 @@ from h5press.storage.files import read_exactly, write_exactly
 from h5press.storage.publish import writing_hdf5
 
 _ROW_CHUNK_BYTES = 8 << 10
+_FEWEST_SHARING_ROWS = 4  # fewer rows compress little better together than alone
 _DATASET_OPTIONS = (
     "chunks compression compression_opts shuffle fletcher32 scaleoffset maxshape fillvalue fill_time track_times "
     "track_order allow_unknown_filter"
@@ -104,12 +105,10 @@ def _chunk_shape(column: Column, stream: Stream, volume: Volume | None) -> tuple
         return (1,) * volume.axis + (volume.depth, *(min(size, side) for size in volume.shape[volume.axis + 1 :]))
     width = stream.dtype.itemsize
     if column.shape is None:
-        return (
-            min(
-                column.size, max(_ROW_CHUNK_BYTES // width, min(column.size // column.length // 4, (1 << 20) // width))
-            ),
-        )
-    return (max(1, min(column.length, _ROW_CHUNK_BYTES // (math.prod(column.shape) * width))), *column.shape)
+        quarter_row = min(column.size // column.length // 4, (1 << 20) // width)
+        return (min(column.size, max(_ROW_CHUNK_BYTES // width, quarter_row)),)
+    rows = _ROW_CHUNK_BYTES // (math.prod(column.shape) * width)
+    return (min(column.length, rows if rows >= _FEWEST_SHARING_ROWS else 1), *column.shape)
 
 
 def _link(file: h5py.File, path: str, dataset: h5py.Dataset) -> None:

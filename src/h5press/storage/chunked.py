@@ -126,6 +126,9 @@ class ChunkedReader(Reader):
     def take(self, rows: Array) -> Array:
         if not self._whole_rows or not len(rows):
             return super().take(rows)
+        if self._chunks[0] == 1 and self._chunk_bytes < _THREADED_CHUNK_BYTES:
+            joined = bytearray().join([self._chunk(row, self._fits) for row in rows.tolist()])
+            return np.ndarray((len(rows), *self.shape[1:]), self.dtype, joined)
         if self._chunks[0] == 1:  # each chunk is a row, and is copied while it is still in the core's cache
             result = buffers.empty((len(rows), self._chunk_bytes), np.dtype(np.uint8))
 

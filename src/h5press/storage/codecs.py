@@ -12,6 +12,8 @@ import numpy as np
 import zstandard
 
 GZIP, SHUFFLE, LZ4, ZSTD = 1, 2, 32004, 32015
+# The level is zlib's. libdeflate reaches the same size at a lower one of its own, and at zlib's it can be slower.
+_LIBDEFLATE_LEVELS = {2: 1, 3: 2, 4: 2}
 DECODE_ERRORS = (deflate.DeflateError, zstandard.ZstdError, lz4.block.LZ4BlockError, struct.error, ValueError)
 
 
@@ -104,7 +106,7 @@ def encode_chunk(chunk: np.ndarray[Any, Any], filters: tuple[Filter, ...]) -> by
         if code == SHUFFLE:
             data = np.ascontiguousarray(data.reshape(-1, chunk.itemsize).T).reshape(-1)
         elif code == GZIP:
-            data = deflate.zlib_compress(data, options[0])
+            data = deflate.zlib_compress(data, _LIBDEFLATE_LEVELS.get(options[0], options[0]))
         elif code == ZSTD:
             level = int(np.uint32(options[0]).view(np.int32)) if options else 3
             if level not in _zstd.writers:
