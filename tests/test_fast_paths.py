@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from format_samples import ROWS
@@ -14,7 +15,9 @@ from PIL import Image
 from h5press import H5pressError, HDFDataset
 from h5press.format.direct import batch_getter, value_getter
 from h5press.format.images import check_image, decode_image
+from h5press.format.values import dumps
 from h5press.packing.usual_rows import UsualRows
+from h5press.sources import parquet_cells
 from h5press.storage import buffers
 
 DIRECT = [
@@ -112,3 +115,34 @@ def test_the_quick_check_of_a_jpeg_agrees_with_a_full_decode(progressive, mode, 
         return True
 
     assert passes(check_image) == passes(decode_image)
+
+
+NUMBERS = st.integers(0, 100)
+ARROW_CELLS = {
+    pa.string(): st.text(),
+    pa.large_string(): st.none() | st.text(),
+    pa.int64(): st.none() | st.integers(-(2**63), 2**63 - 1),
+    pa.float64(): st.floats(),
+    pa.bool_(): st.booleans(),
+    pa.uint8(): NUMBERS,
+    pa.float32(): st.none() | NUMBERS,
+    pa.list_(pa.float32()): st.lists(NUMBERS),
+    pa.large_list(pa.int64()): st.none() | st.lists(NUMBERS),
+    pa.list_(pa.uint16(), 2): st.none() | st.lists(NUMBERS, min_size=2, max_size=2),
+    pa.list_(pa.int8()): st.lists(st.none() | NUMBERS),
+}
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(list(ARROW_CELLS)), min_size=1, max_size=4), st.integers(1, 4), st.data())
+def test_parquet_cells_and_their_texts_agree_with_going_row_by_row(kinds, count, data):
+    given = [data.draw(st.lists(ARROW_CELLS[kind], min_size=count + 1, max_size=count + 1)) for kind in kinds]
+    columns = [parquet_cells.from_arrow(pa.array(cells, kind)[1:], "") for cells, kind in zip(given, kinds)]
+    for cells, expected in zip(columns, given):
+        for found in (list(cells), [cells[row] for row in range(count)], [*cells[:1], *cells[1:99]]):
+            np.testing.assert_equal(
+                [cell.tolist() if hasattr(cell, "tolist") else cell for cell in found], expected[1:]
+            )
+    plain = [dumps(list(row)).decode("latin-1") for row in zip(*columns)]
+    assert parquet_cells.row_texts(columns) == plain
+    assert parquet_cells._texts_by_column(columns) or any(isinstance(cells, list) for cells in columns)

@@ -11,7 +11,7 @@ from h5press.errors import DataError
 from h5press.format.types import MOST_NESTING, ValueType
 from h5press.storage.files import Array
 
-_PLAIN = frozenset({str, int, float, bool, type(None)})
+PLAIN = frozenset({str, int, float, bool, type(None)})
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
@@ -29,12 +29,12 @@ def dumps(value: Any, to_typed: Callable[[Any], Typed]) -> bytes:
     tail = bytearray()
 
     def plain(node: Any, depth: int) -> Any:
-        if type(node) in _PLAIN:
+        if type(node) in PLAIN:
             return node
         if depth > MOST_NESTING:
             raise DataError(f"it is nested more than {MOST_NESTING} levels deep")
         if isinstance(node, list):
-            return node if _PLAIN.issuperset(map(type, node)) else [plain(item, depth + 1) for item in node]
+            return node if PLAIN.issuperset(map(type, node)) else [plain(item, depth + 1) for item in node]
         if isinstance(node, tuple):
             return {"$": "tuple", "items": [plain(item, depth + 1) for item in node]}
         if isinstance(node, Mapping):

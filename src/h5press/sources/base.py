@@ -3,6 +3,7 @@
 import enum
 import os
 from collections.abc import Callable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ SKIP = _Skip.SKIP
 
 
 def hash_texts(texts: Sequence[str]) -> Array:
-    return np.array([xxh3_64_intdigest(text.encode("utf-8", "surrogatepass")) for text in texts], np.uint64)
+    encoded = map(str.encode, texts, repeat("utf-8"), repeat("surrogatepass"))
+    return np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(texts))
 
 
 class Inputs(NamedTuple):

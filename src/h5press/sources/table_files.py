@@ -4,14 +4,13 @@ import gzip
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from typing import IO, Any, NamedTuple, TypeVar
 
 import zstandard
 
 from h5press.errors import DataError
 from h5press.format.types import MOST_COLUMNS
-from h5press.format.values import dumps
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
 from h5press.sources.csv_files import CsvFile
@@ -141,6 +140,15 @@ class CsvReader(TableReader):
         return convert_cells(cells, self.kinds[name])
 
 
+def _objects_in(texts: list[str]) -> Sequence[dict[str, Any]] | None:
+    """None unless each text is one JSON object. It takes half the time of `json.loads`."""
+    try:
+        rows, ends = zip(*map(json.JSONDecoder().raw_decode, texts))
+    except (ValueError, RecursionError):
+        return None
+    return rows if ends == tuple(map(len, texts)) and set(map(type, rows)) == {dict} else None
+
+
 class JsonLinesReader(TableReader):
     """A key that a line lacks is None there. An object inside a line stays one value."""
 
@@ -153,11 +161,11 @@ class JsonLinesReader(TableReader):
             filled = ((number, line) for number, line in enumerate(map(str.strip, file), 1) if line)
             for lines, texts in _batched(filled, len):
                 errors: dict[int, str] = {}
-                rows = [self._parse(text, position, errors) for position, text in enumerate(texts)]
+                rows = _objects_in(texts) or [self._parse(text, at, errors) for at, text in enumerate(texts)]
                 names = {name: None for keys in dict.fromkeys(map(tuple, rows)) for name in keys}
                 if len(names.keys() | self._types.keys()) > MOST_COLUMNS:
                     raise DataError(f"{shown_path(path)} has more than {MOST_COLUMNS:,} different keys.")
-                columns: dict[str, Sequence[Any]] = {name: [row.get(name) for row in rows] for name in names}
+                columns: dict[str, Sequence[Any]] = {name: list(map(dict.get, rows, repeat(name))) for name in names}
                 for name, cells in columns.items():
                     self._types.setdefault(name, set()).update(map(type, cells))
                 yield Batch(path, lines, columns, errors), texts
@@ -191,6 +199,8 @@ class ParquetReader(TableReader):
     def batches(self, path: str) -> Iterator[tuple[Batch, list[str]]]:
         import pyarrow.parquet
 
+        from h5press.sources.parquet_cells import from_arrow, row_texts
+
         try:
             with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
                 names, done = self._adopt_names(path, file.schema_arrow.names), 0
@@ -199,44 +209,14 @@ class ParquetReader(TableReader):
                 used = {stored: name for stored, name in zip(file.schema_arrow.names, names) if self.is_used(name)}
                 for batch in file.iter_batches(count, columns=list(used) or None):
                     columns: dict[str, Sequence[Any]] = {
-                        name: _from_arrow(batch[stored], f"{shown_path(path)}, column {name!r}")
+                        name: from_arrow(batch[stored], f"{shown_path(path)}, column {name!r}")
                         for stored, name in used.items()
                     }
-                    rows = zip(*(columns[name] for name in self.names if name in columns))
-                    facts = [dumps(list(row)).decode("latin-1") for row in rows]
+                    facts = row_texts([columns[name] for name in self.names if name in columns])
                     yield Batch(path, range(done + 1, done + len(batch) + 1), columns, {}), facts
                     done += len(batch)
         except pyarrow.ArrowException as error:
             raise DataError(f"{shown_path(path)} cannot be read as Parquet: {error}") from None
-
-
-def _from_arrow(column: Any, where: str) -> list[Any]:
-    """Python values, except that narrow numbers and lists of numbers keep their dtype."""
-    import pyarrow
-    from pyarrow import types
-
-    def is_number(kind: Any) -> bool:
-        return bool(types.is_integer(kind) or types.is_floating(kind))
-
-    kind = column.type
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
-        if is_number(kind.value_type) and not column.flatten().null_count:
-            return [None if not row.is_valid else row.values.to_numpy() for row in column]
-    elif is_number(kind) and str(kind) not in ("int64", "double"):
-        valid = column.is_valid().to_pylist()
-        numbers = iter(column.drop_null().to_numpy())
-        return [next(numbers) if there else None for there in valid]
-    if "[ns" in str(kind):  # Python's times stop at microseconds
-        if types.is_nested(kind):
-            raise DataError(f"{where} has times in nanoseconds inside it. Leave it out with `select`.")
-        coarser = pyarrow.duration("us") if types.is_duration(kind) else pyarrow.time64("us")
-        try:
-            column = column.cast(pyarrow.timestamp("us", kind.tz) if types.is_timestamp(kind) else coarser)
-        except ValueError:
-            raise DataError(
-                f"{where} would lose nanoseconds. Store it as integers, or leave it out with `select`."
-            ) from None
-    return list(column.to_pylist())
 
 
 READERS: dict[str | None, type[TableReader]] = {"csv": CsvReader, "jsonl": JsonLinesReader, "parquet": ParquetReader}

@@ -1,12 +1,14 @@
 """Tables, whose cells may point at files. They are parsed once, into a scratch file that workers read by batch."""
 
 import bisect
+import gc
 import os
 import pickle
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
@@ -61,7 +63,7 @@ class TableSource(MediaSource):
         facts = [np.empty(0, np.uint64)]
         labels: dict[str, list[str]] = {name: [] for name, kind in self._meanings.items() if kind == "class"}
         key_column = self.recipe.key or next(iter(self._file_columns), None)
-        with self._staged.open("wb") as staged:
+        with self._staged.open("wb") as staged, _without_collecting():
             for path in paths:
                 try:
                     for batch, contents in self._reader.batches(path):
@@ -69,12 +71,7 @@ class TableSource(MediaSource):
                         self._starts.append(self._starts[-1] + len(contents))
                         pickle.dump(batch, staged, pickle.HIGHEST_PROTOCOL)
                         facts.append(hash_texts(contents))
-                        given = _cells_of(batch, key_column) if key_column else [None] * len(contents)
-                        named = zip(given, facts[-1].tolist())
-                        keys += [
-                            str(key) if isinstance(key, str | int | np.integer) else f"{fact:016x}"
-                            for key, fact in named
-                        ]
+                        keys += _keys_of(batch, key_column, facts[-1])
                         for name, found in labels.items():
                             found += _map_labels(_cells_of(batch, name), str)
                 except UnicodeError as error:
@@ -123,7 +120,7 @@ class TableSource(MediaSource):
 
     def _finish(self, name: str, batch: Batch) -> Sequence[Any]:
         source = self._sources[name]
-        cells = self._reader.finish(source, batch.columns.get(source) or [None] * len(batch.lines))
+        cells = self._reader.finish(source, batch.columns.get(source, [None] * len(batch.lines)))
         if name in self._numbers:
             return _map_labels(cells, self._numbers[name].get)
         return cells
@@ -137,13 +134,10 @@ class TableSource(MediaSource):
             if batch.errors:
                 return None
             for column, cells in zip(columns, batch.columns.values()):
-                column += cells[first : first + stop - start]
+                column.extend(cells[first : first + stop - start])
             start += len(batch.lines) - first
-        return (
-            None
-            if any(dict in set(map(type, column)) for column in columns)
-            else (Structure.flat(list(self._sources)), columns)
-        )
+        has_objects = any(dict in set(map(type, column)) for column in columns)
+        return None if has_objects else (Structure.flat(list(self._sources)), columns)
 
     def loaded(self, index: int) -> dict[str, Any]:
         batch, position = self._batch(index)
@@ -195,6 +189,27 @@ class TableSource(MediaSource):
     def locate(self, index: int) -> str:
         batch, position = self._batch(index)
         return f"{shown_path(batch.path)}, {self._reader.unit} {batch.lines[position]} (row {index})"
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Parsing makes no cycles, but enough lists to have all of the program's objects searched again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _keys_of(batch: Batch, column: str | None, facts: Array) -> list[str]:
+    """A row without a key is known by the hash of its content."""
+    hashes = facts.astype(">u8").tobytes().hex(" ", 8).split()
+    if column is None:
+        return hashes
+    given = zip(_cells_of(batch, column), hashes)
+    return [str(key) if isinstance(key, (str, int, np.integer)) else hashed for key, hashed in given]
 
 
 def _cells_of(batch: Batch, wanted: str) -> Sequence[Any]:
