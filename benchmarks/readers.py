@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from harness import Race, rate, remove, seconds
 from scipy import ndimage
+from workloads import generator
 
 import h5press
 
-GENERATOR = np.random.default_rng(0)
+GENERATOR = generator()
 
 
 def each(function, budget=0.7):

@@ -28,7 +28,7 @@ def packing(workload, items, peers, counts):
         columns = {name: np.array([row[name] for row in items]) for name in items[0]}
         contenders["skip_scan"] = writing(len(items), "other.h5", partial(h5press.pack_to_hdf, rows, skip_scan=True))
         contenders["arrays"] = writing(len(items), "other.h5", partial(h5press.pack_to_hdf, columns))
-    race = Race(f"pack {workload}", contenders, once=peers)
+    race = Race(f"pack {workload}", contenders, once=peers, repeats=5)
     best = race.best(set(peers) - {"the limit"})
     if is_large:
         yield race.line(best, 0.5, note=", the best")
@@ -95,11 +95,13 @@ def reading(workload, items, peers, counts):
     yield race.line(best, None if near_limit else 2, note=", the best")
     yield race.line("the limit", 0.7 if near_limit else None)
     yield race.line("h5py loop", 3 if is_large else 20)
-    yield race.line("h5py loop", None, "workers", f"loader(num_workers=2), {workload}", ", no workers")
+    yield race.line(best, None, "workers", f"loader(num_workers=2), {workload}", ", without workers")
 
     ours = {"h5press": speed(lambda: DataLoader(ds, BATCH, True, collate_fn=collate))}
+    ours["rows already in memory"] = speed(lambda: DataLoader(items, BATCH, True, collate_fn=collate))
     race = Race(f"stock DataLoader, {workload}", ours | {name: speed(partial(stock, name)) for name in real}, once=real)
     yield race.line(race.best(real), 2, note=", the best")
+    yield race.line("rows already in memory")
     yield race.line("h5py loop", 1.5 if is_large else 5)
 
     def one_by_one(dataset):

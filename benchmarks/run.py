@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--write-docs", action="store_true", help="Put the results into docs/performance.md.")
     arguments, results = parser.parse_args(), []
     warnings.simplefilter("ignore")
-    os.environ["LANCE_LOG"] = "error"
+    os.environ |= {"LANCE_LOG": "error", "HF_HUB_OFFLINE": "1"}
     for part in arguments.parts:
         module, _, function = part.partition(".")
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), contextlib.redirect_stdout(sys.stderr):

@@ -6,13 +6,14 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import psutil
 from harness import Race, fact, rate, remove, seconds, writing
 from peers import H5pyRows, HuggingFace
 from torch.utils.data import DataLoader
-from workloads import BATCH, Rows
+from workloads import BATCH, Rows, generator
 
 import h5press
 
@@ -101,7 +102,7 @@ def many_rows():
 
 def many_columns():
     names = [f"c{number}" for number in range(500)]
-    rows = Rows([dict(zip(names, values)) for values in np.random.default_rng(0).random((10_000, 500)).tolist()])
+    rows = Rows([dict(zip(names, values)) for values in generator().random((10_000, 500)).tolist()])
     contenders = {
         "h5press": writing(10_000, "wide.h5", partial(h5press.pack_to_hdf, rows)),
         "Hugging Face": writing(10_000, "wide", partial(HuggingFace.write, rows)),
@@ -115,15 +116,16 @@ def many_columns():
     yield Race("loader(), 500 columns", contenders).line("h5py loop", 20)
 
 
-def coordinator(ranges=100_000):
+def coordinator(ranges=10_000):
     """Each range is one tiny row, so that nearly all the time is the coordinator's and the scheduler's."""
     from distributed import Client, LocalCluster
 
     from h5press.packing import fill
     from h5press.sources import objects
 
-    objects.PIECE_BYTES, fill._cut_ranges = 1, lambda pieces, _: [[piece] for piece in pieces]
     with (
+        patch.object(objects, "PIECE_BYTES", 1),
+        patch.object(fill, "_cut_ranges", lambda pieces, _: [[piece] for piece in pieces]),
         LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, scheduler_port=0) as cluster,
         Client(cluster) as client,
     ):
@@ -137,5 +139,5 @@ def coordinator(ranges=100_000):
 
 
 def run():
-    for part in (many_rows, many_columns, memory):
+    for part in (many_rows, many_columns, memory, coordinator):
         yield from part()

@@ -9,17 +9,22 @@ from pathlib import Path
 import datasets
 import litdata
 import numpy as np
+import pyarrow as pa
 import soundfile
 import tifffile
 from harness import Race, fact, remove, seconds, writing
 from PIL import Image, ImageOps
+from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from workloads import Rows, photo_folder
+from workloads import PHOTO_SIZE, Rows, generator, photo_folder
 
 import h5press
 from h5press.format.audio import decode_audio
 from h5press.format.images import decode_image
 from h5press.sources.folders import Folder, list_files
+
+
+datasets.disable_progress_bars()
 
 
 def resized(path):
@@ -55,7 +60,7 @@ def against_pool(case, count, source, only_decoding, **options):
 
 
 def decoding():
-    paths = photo_folder("photos", 2000, (500, 375))
+    paths = photo_folder("photos", 2000, PHOTO_SIZE)
     yield against_pool("pack a dataset that decodes JPEGs", 2000, Photos(paths), pool(resized, paths))
     yield against_pool(
         "pack an image folder", 2000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
@@ -68,14 +73,14 @@ def decoding():
     )
 
     os.mkdir("clips")
-    soundfile.write("clip.flac", np.random.default_rng(0).normal(0, 0.05, (5 * 44_100, 2)), 44_100)
+    soundfile.write("clip.flac", generator().normal(0, 0.05, (5 * 44_100, 2)), 44_100)
     clips = [f"clips/{number}.flac" for number in range(400)]
     for clip in clips:
         os.link("clip.flac", clip)
     converting = pool(partial(from_file, partial(decode_audio, sample_rate=16_000, mono=True)), clips)
     yield against_pool("pack FLAC clips, to 16 kHz mono", 400, "clips", converting, sample_rate=16_000, mono=True)
 
-    stack = np.random.default_rng(0).integers(999, size=(128, 1024, 1024), dtype=np.uint16)
+    stack = generator().integers(999, size=(128, 1024, 1024), dtype=np.uint16)
     tifffile.imwrite("stack.tif", stack, compression="zlib")
     planes = pool(partial(read_planes, "stack.tif"), range(0, 128, 2), 128)
     yield against_pool("pack a compressed TIFF stack", 128, "stack.tif", planes)
@@ -86,9 +91,9 @@ def read_planes(path, first):
 
 
 def text():
-    generator = np.random.default_rng(0)
-    words = ["".join(generator.choice(list("abcdefghijklmnop"), size)) for size in generator.integers(2, 9, 20_000)]
-    lines = [" ".join(words[at % 20_000] for at in generator.zipf(1.2, 200)) for _ in range(15_000)]
+    random = generator()
+    words = ["".join(random.choice(list("abcdefghijklmnop"), size)) for size in random.integers(2, 9, 20_000)]
+    lines = [" ".join(words[at % 20_000] for at in random.zipf(1.2, 200)) for _ in range(15_000)]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     tokenizer.train_from_iterator(lines[:3000], trainers.BpeTrainer(vocab_size=8000, show_progress=False))
@@ -135,12 +140,34 @@ def camera():
     yield from (race.line(name, 2) for name in ("Hugging Face", "LitData"))
 
 
-def large_listings():
-    Path("million.csv").write_text(
-        "file,label,weight\n" + "".join(f"images/{n:07}.jpg,class{n % 997},{n / 7:.3f}\n" for n in range(10**6))
+def cached(load, source, path):
+    load(source, cache_dir=path)
+
+
+def tables():
+    numbers = generator().permutation(500_000)
+    manifest = pa.table(
+        {"file": [f"images/{n:07}.jpg" for n in numbers], "label": numbers % 997, "weight": (numbers / 7).round(3)}
     )
-    took = seconds(lambda: h5press.pack_to_hdf("million.csv", "million.h5", columns={"label": "class"}))
-    yield fact("pack a manifest of a million rows, with no files", f"{took:.1f} s")
+    manifest.to_pandas().to_csv("rows.csv", index=False)
+    manifest.to_pandas().to_json("rows.jsonl", orient="records", lines=True)
+    parquet.write_table(manifest, "rows.parquet")
+    vectors = pa.FixedSizeListArray.from_arrays(generator().random(100_000 * 384, np.float32), 384)
+    parquet.write_table(pa.table({"id": numbers[:100_000], "vector": vectors}), "vectors.parquet")
+    for case, source, count, load in (
+        ("CSV", "rows.csv", 500_000, datasets.Dataset.from_csv),
+        ("JSON Lines", "rows.jsonl", 500_000, datasets.Dataset.from_json),
+        ("Parquet", "rows.parquet", 500_000, datasets.Dataset.from_parquet),
+        ("Parquet of vectors", "vectors.parquet", 100_000, datasets.Dataset.from_parquet),
+    ):
+        contenders = {
+            "h5press": writing(count, "out.h5", partial(h5press.pack_to_hdf, source)),
+            "Hugging Face": writing(count, "cache", partial(cached, load, source)),
+        }
+        yield Race(f"pack {case}", contenders).line("Hugging Face")
+
+
+def large_listings():
     for number in range(200):
         os.makedirs(f"many/{number}")
         for name in range(1000):
@@ -150,6 +177,6 @@ def large_listings():
 
 
 def run():
-    for part in (decoding, text, camera, large_listings):
+    for part in (decoding, text, camera, tables, large_listings):
         yield from part()
     remove("photos", "camera", "many", "stack.tif", "out.h5")

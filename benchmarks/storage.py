@@ -13,7 +13,7 @@ from harness import Race, fact, rate, remove, seconds, sync, writing
 from peers import H5pyLoop, H5pyRows
 from PIL import Image
 from torch.utils.data import DataLoader
-from workloads import BATCH, Rows, images, photo, photo_folder
+from workloads import BATCH, LARGE_SIDE, PHOTO_SIZE, SMALL_SIDE, Rows, generator, images, photo, photo_folder
 
 import h5press
 
@@ -23,8 +23,11 @@ def size_of(batch):
 
 
 def cold():
-    for name, count, side, batches, target in (("3 KB", 300_000, 32, 20, 10), ("150 KB", 6000, 224, 4, 2.5)):
-        pixels = np.random.default_rng(0).integers(256, size=(count, 3, side, side), dtype=np.uint8)
+    for name, count, side, batches, target in (
+        ("3 KB", 300_000, SMALL_SIDE, 20, 10),
+        ("150 KB", 6000, LARGE_SIDE, 4, 2.5),
+    ):
+        pixels = generator().integers(256, size=(count, 3, side, side), dtype=np.uint8)
         h5press.pack_to_hdf({"image": pixels, "label": np.arange(count)}, "cold.h5", exists="overwrite").close()
         read = {}
 
@@ -46,7 +49,7 @@ def cold():
 
 
 def compressed():
-    for name, count, side in (("3 KB", 100_000, 32), ("150 KB", 2000, 224)):
+    for name, count, side in (("3 KB", 100_000, SMALL_SIDE), ("150 KB", 2000, LARGE_SIDE)):
         items = [{**row, "image": row["image"] >> 5} for row in images(count, side)]
         for codec in ("gzip", "zstd", "lz4"):
             h5press.pack_to_hdf(items, "small.h5", compression=codec, exists="overwrite")
@@ -58,7 +61,8 @@ def compressed():
             yield Race(f"loader(), {name} rows, {codec}", contenders).line("h5py loop", 3)
             del ds, plain, contenders
     pictures = [
-        np.array(Image.open(io.BytesIO(photo(number, (224, 224))))).transpose(2, 0, 1).copy() for number in range(20)
+        np.array(Image.open(io.BytesIO(photo(number, (LARGE_SIDE,) * 2)))).transpose(2, 0, 1).copy()
+        for number in range(20)
     ]
     for name, chosen in (
         ("photographs", [{"image": picture} for picture in pictures] * 15),
@@ -67,14 +71,14 @@ def compressed():
         contenders = {
             "h5press": writing(300, "a.h5", partial(h5press.pack_to_hdf, Rows(chosen), compression="gzip")),
             "h5py loop": writing(
-                300, "b.h5", partial(H5pyLoop.write, chosen, compression="gzip", chunks=(1, 3, 224, 224))
+                300, "b.h5", partial(H5pyLoop.write, chosen, compression="gzip", chunks=(1, 3, LARGE_SIDE, LARGE_SIDE))
             ),
         }
         yield Race(f"pack {name} with gzip, level 4", contenders).line("h5py loop", 2)
 
 
 def encoded():
-    paths = photo_folder("jpegs", 2000, (500, 375))
+    paths = photo_folder("jpegs", 2000, PHOTO_SIZE)
     ds = h5press.pack_to_hdf("jpegs", "jpegs.h5")
 
     class Files(Rows):
