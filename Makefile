@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
+LOWEST := .venv-lowest
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test test-lowest lint bench constraints
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/digits_to_folder.py demo/digits
@@ -12,6 +13,13 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -n 2 --dist loadfile
+
+# Each lower bound in pyproject.toml, taken as a pin.
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	sed -n '/^dependencies/,/^test =/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(LOWEST)/pins.txt
+	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/pins.txt -e ".[test]" build
+	$(LOWEST)/bin/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

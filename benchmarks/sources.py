@@ -23,7 +23,6 @@ from h5press.format.audio import decode_audio
 from h5press.format.images import decode_image
 from h5press.sources.folders import Folder, list_files
 
-
 datasets.disable_progress_bars()
 
 

@@ -150,3 +150,10 @@ def test_a_missing_extra_gives_the_line_that_installs_it(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
         with pytest.raises(H5pressError, match=rf'pip install "\.\[{extra}\]"'):
             h5press.pack_to_hdf(["a"], "out.h5", **options)
+
+
+def test_secrets_are_masked_at_any_depth():
+    recipe = Recipe(transform_args={"stores": [{"name": "a", "login": {"password": "hunter2"}}]})
+    assert recipe.model_dump(mode="json")["transform_args"] == {
+        "stores": [{"name": "a", "login": {"password": "********"}}]
+    }

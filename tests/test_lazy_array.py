@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from h5press import H5pressError, LazyArray
-from h5press.storage import chunked
+from h5press.storage import chunked, files
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.contiguous import ContiguousReader
 from h5press.storage.files import FileRef
@@ -206,3 +206,13 @@ def test_sources_are_found_beside_a_symbolic_link_and_missed_once_they_are_gone(
     os.remove("snapshot/data.h5")
     with pytest.raises(H5pressError, match=r"data\.h5"):
         virtual[0]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_a_reader_outlives_its_files_place_in_the_pool(compression):
+    with h5py.File("a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(9), compression=compression)
+    array = LazyArray("a.h5")
+    reader = array.reader(array.file.open())
+    files._shrink_pool()  # as another thread's opening of many files would
+    assert reader.flat(2, 4).tolist() == [2, 3]

@@ -83,3 +83,11 @@ def test_windows_of_one_split():
     wanted = [*range(7), *range(30, 40)]
     ds = WindowDataset("out.h5", "tokens", 3, 1, split="train")
     assert next(iter(ds.loader(99)))["input_ids"].tolist() == [wanted[at : at + 3] for at in range(14)]
+
+
+def test_a_member_that_links_to_another_file_is_read_from_there():
+    HDF5Handler.save(".", "other", {"x": [torch.tensor([1]), torch.tensor([2])]})
+    HDF5Handler.save(".", "own", {"x": [torch.tensor([7])]})
+    with h5py.File("own.h5", "r+") as file:
+        file["x/data_1"] = h5py.ExternalLink("other.h5", "x/data_0")
+    assert [tensor.item() for tensor in HDF5Handler.load("own.h5")["x"]] == [7, 1]
