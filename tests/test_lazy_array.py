@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from h5press import H5pressError, LazyArray
+from h5press import H5pressError, HDFDataset, LazyArray
 from h5press.storage import chunked, files
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.contiguous import ContiguousReader
@@ -216,3 +216,55 @@ def test_a_reader_outlives_its_files_place_in_the_pool(compression):
     reader = array.reader(array.file.open())
     files._shrink_pool()  # as another thread's opening of many files would
     assert reader.flat(2, 4).tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+@pytest.mark.parametrize("maxshape", [(None, 6, 5), (4, None, 5), (4, 6, None), (None, None, 5), (9, 9, 9)])
+def test_every_kind_of_chunk_index(libver, maxshape):
+    values = np.arange(120).reshape(4, 6, 5)
+    with h5py.File("a.h5", "w", libver=libver) as file:
+        file.create_dataset("a", data=values, maxshape=maxshape, chunks=(2, 3, 2), compression="gzip")
+    assert_same(LazyArray("a.h5")[...], values)
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_edge_chunks_that_may_be_unfiltered_are_left_to_h5py(compression):
+    with h5py.File("a.h5", "w") as file:
+        dataset = file.create_dataset("a", data=np.arange(20), chunks=(8,), shuffle=True, compression=compression)
+        dataset.id.write_direct_chunk((16,), bytes(64))
+    array = LazyArray("a.h5")
+    assert not isinstance(array.reader(array.file.open()), ChunkedReader) and array[:16].tolist() == list(range(16))
+
+
+def test_data_in_other_files_is_never_invented_mixed_or_taken_from_a_namesake():
+    def write(value):
+        with h5py.File("new.h5", "w") as file:
+            file["a"] = np.full(4, value)
+        os.replace("new.h5", "data.h5")
+
+    write(1)
+    with h5py.File("a.h5", "w") as file:
+        file["link"] = h5py.ExternalLink("gone/data.h5", "a")
+        file.create_dataset("raw", (9,), "u1", external=[("raw.bin", 0, 9)])[:] = 1
+        for name, source in (("lost", "gone/data.h5"), ("virtual", "data.h5")):
+            layout = h5py.VirtualLayout((4,), int)
+            layout[:] = h5py.VirtualSource(source, "a", (4,))
+            file.create_virtual_dataset(name, layout)
+    os.truncate("raw.bin", 5)
+    for name in ("link", "raw", "lost"):
+        with pytest.raises(H5pressError, match="missing"):
+            LazyArray("a.h5", name)[...]
+    before = LazyArray("a.h5/virtual")
+    assert before[0] == 1
+    write(2)
+    for array in (before, pickle.loads(pickle.dumps(before))):
+        with pytest.raises(H5pressError, match="has changed since"):
+            array[0]
+    after = LazyArray("a.h5/virtual")
+    assert after[0] == 2 and after.__dask_tokenize__() != before.__dask_tokenize__()
+
+
+def test_a_name_that_is_not_utf8_does_not_hide_the_others():
+    with h5py.File("a.h5", "w") as file:
+        file["a"] = file[b"temp\xb0C"] = np.arange(3)
+    assert HDFDataset("a.h5")["a"].tolist() == [0, 1, 2]

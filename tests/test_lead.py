@@ -1,12 +1,15 @@
 """The largest column is moved to its place during the scan. The file is the same as if fill had written it."""
 
+import errno
 import os
+import time
 from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pytest
-from helpers import assert_same, flip_byte, leftovers, pack, update
+from helpers import assert_same, flip_byte, leftovers, pack, update, wait_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -14,6 +17,7 @@ import h5press
 from h5press import H5pressError, LazyArray
 from h5press.api import pack as api
 from h5press.packing import lead
+from h5press.packing.job import Live, open_job
 
 SPOOL = Path(".out.h5.work/spool")
 
@@ -70,6 +74,32 @@ def test_the_largest_column_comes_first_and_the_names_keep_their_order(num_worke
 def test_the_spool_does_not_keep_what_was_moved():
     fail_at(90, Rows())
     assert sum(path.stat().st_size for path in SPOOL.glob("*.values")) < (SPOOL / "lead.h5").stat().st_size / 5
+
+
+def test_a_lead_file_that_cannot_be_used_gives_its_room_back(monkeypatch):
+    rows = Rows(changes={0: {"x": np.ones(2000, np.int16)}})
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(api, "checksum", lambda *_: 1 / 0)
+        pack(rows, num_workers=0)
+    status = (SPOOL / "lead.h5").stat()
+    assert status.st_blocks * 512 < status.st_size / 4
+    ds = update(rows, num_workers=0)
+    assert ds.summary.reused == 100 and ds.digest == plain_digest(rows)
+
+
+def test_a_failed_stage_leaves_no_task_running_for_its_retry():
+    def stalls(row):
+        if row == 1:
+            Path("pid").write_text(str(os.getpid()))
+            time.sleep(600)
+        if row > 1 and wait_for(lambda: Path("pid").exists() and Path("pid").read_text()):
+            raise OSError(errno.EIO, "the mount is failing")
+        return row
+
+    with open_job(h5press.Recipe(output="out.h5", num_workers=2), Live(range(99), stalls)) as job:
+        with pytest.raises(OSError, match="failing"):
+            api.scan(job)
+        assert not psutil.pid_exists(int(Path("pid").read_text()))
 
 
 CHANGES = [

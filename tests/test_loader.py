@@ -1,6 +1,7 @@
 """ds.loader(): padding, order, ranks and resuming."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from helpers import assert_same, pack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from h5press import H5pressError, HDFDataset
+from h5press import H5pressError, HDFDataset, WindowDataset
 from h5press.datasets.order import Permutation, Steps
 
 ROWS = [{"id": row, "tokens": np.arange(1, 2 + row * 7 % 40, dtype=np.uint16)} for row in range(1003)]
@@ -140,9 +141,14 @@ def test_the_constant_memory_shuffle_is_a_well_mixed_permutation():
 
 RANK_SCRIPT = """
 import json, sys, torch, torch.distributed as dist, h5press
+early = h5press.HDFDataset("out.h5").loader(10)
 dist.init_process_group("gloo")
 rank, found = dist.get_rank(), {}
 torch.manual_seed(rank)
+try:
+    next(iter(early))
+except h5press.H5pressError as error:
+    found["early"] = str(error)
 ds = h5press.HDFDataset("out.h5")
 found["ordered"] = [batch["id"].tolist() for batch in ds.loader(100)]
 found["shuffled"] = [batch["id"].tolist() for batch in ds.loader(167, True)]
@@ -183,6 +189,7 @@ def test_real_ranks_shard_the_rows_and_resume_with_another_number():
     assert sorted(rows("ordered")) == sorted(rows("shuffled")) == list(range(1003))
     assert len({(len(rank["shuffled"]), rank["windows"]) for rank in ranks}) == 1
     assert all("opened different versions" in rank["error"] and rank["state"] == ranks[0]["state"] for rank in ranks)
+    assert all("before the process group" in rank["early"] for rank in ranks)
     alone = ds.loader(32, True)
     alone.load_state_dict(ranks[0]["state"])
     assert sorted(rows("before") + ids(alone)) == list(range(1003))
@@ -242,3 +249,25 @@ def test_an_error_on_a_thread_reaches_the_loop():
         file.write(b"more")
     with pytest.raises(H5pressError, match="changed in place"):
         list(loader)
+
+
+def test_a_framework_can_name_the_epoch_through_the_sampler_after_iter():
+    loader = pack(ROWS).loader(100, True, seed=1)
+    epochs = [ids(loader) for _ in range(3)]
+    resumed = pickle.loads(pickle.dumps(loader))
+    batches = iter(resumed)
+    resumed.sampler.set_epoch(1)
+    assert [ids(batches), ids(resumed)] == epochs[1:]
+
+
+def test_a_loader_that_is_rebuilt_without_its_sampler_says_so():
+    loader = pack(ROWS).loader(100, True)
+    with pytest.raises(H5pressError, match="prepare"):
+        list(torch.utils.data.DataLoader(loader.dataset, loader.batch_size, collate_fn=loader.collate_fn))
+
+
+@pytest.mark.parametrize(("base", "arguments"), [(HDFDataset, ()), (WindowDataset, ("tokens", 4))])
+def test_the_loader_never_skips_a_subclasss_items(base, arguments):
+    pack(ROWS)
+    with pytest.raises(H5pressError, match="skip your __getitem__"):
+        type("Own", (base,), {"__getitem__": lambda self, index: 0})("out.h5", *arguments).loader()

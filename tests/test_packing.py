@@ -354,3 +354,21 @@ def test_a_pack_holds_no_absolute_path_of_a_skipped_row(photos, tmp_path, monkey
     ):
         stored = Path(pack(source, max_errors=1, **options).path).read_bytes()
         assert f"../photos/{name}.png".encode() in stored and bytes(tmp_path) not in stored
+
+
+def test_shared_and_cyclic_parts_of_an_item_are_not_copied():
+    vocabulary, root = dict.fromkeys(range(999)), {"children": []}
+    root["children"] += [{"parent": root, "words": vocabulary} for _ in range(3)]
+    assert pack(root["children"], transform=lambda node: node["words"] is vocabulary)[:].all()
+
+
+def test_workers_can_use_openmp_after_their_parent_has():
+    script = """
+import numpy as np, h5press
+from sklearn.cluster import KMeans
+points = np.random.default_rng(0).random((2000, 8))
+model = KMeans(4, n_init=1).fit(points)
+ds = h5press.pack_to_hdf(range(9), "out.h5", lambda row: model.predict(points), num_workers=2)
+assert (ds[8] == model.labels_).all()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

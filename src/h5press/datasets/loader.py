@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from h5press.datasets.handover import for_the_pipe, on_threads
 from h5press.datasets.order import Permutation, Steps, bucket
@@ -16,26 +16,53 @@ from h5press.storage.files import Array
 
 
 class BatchRequest(NamedTuple):
-    """The index that makes one of our datasets return a whole batch, or its rows in a list."""
+    """The index that makes one of our datasets return a `Reply`: a whole batch, or its rows in a list."""
 
     rows: Array
     pad: Mapping[str, Any]
     as_list: bool
 
 
+class Reply(NamedTuple):
+    content: Any
+
+
 class _Requests:
     """The sampler. The loader sets what it gives before each epoch."""
 
     def __init__(self) -> None:
-        self.current: Callable[[], Iterator[BatchRequest]] = lambda: iter(())
+        self.current: Callable[[], Iterator[BatchRequest]] = partial(iter, ())
+        self.named_epoch: int | None = None
 
     def __iter__(self) -> Iterator[BatchRequest]:
         return self.current()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Requests, ()
 
-def _finished(collate_fn: Callable[[list[Any]], Any] | None, in_worker: bool, read: Any) -> Any:
-    batch = collate_fn(read) if collate_fn else read
-    return for_the_pipe(batch) if in_worker else batch
+    def set_epoch(self, epoch: int) -> None:
+        """Training frameworks tell the sampler, and not the loader."""
+        self.named_epoch = epoch
+
+
+def _finished(collate_fn: Callable[[list[Any]], Any] | None, has_workers: bool, reply: Any) -> Any:
+    if type(reply) is not Reply:
+        raise RecipeError(
+            "This loader was rebuilt without its order and its batches, as Accelerate's prepare() does. It shards by "
+            "itself, so leave it out of prepare(), or use a stock DataLoader."
+        )
+    batch = collate_fn(reply.content) if collate_fn else reply.content
+    return for_the_pipe(batch) if has_workers and get_worker_info() else batch
+
+
+def _world_size() -> int:
+    is_running = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.get_world_size() if is_running else 1
+
+
+def refuse_own_items(dataset: Any, ours: type[Any]) -> None:
+    if type(dataset).__getitem__ is not ours.__getitem__:
+        raise RecipeError("loader() reads whole batches, so it would skip your __getitem__. Use a stock DataLoader.")
 
 
 class Loader(DataLoader[Any]):
@@ -91,7 +118,8 @@ class Loader(DataLoader[Any]):
         if seed is None:
             seed = int(torch.randint(2**62, (), generator=options.get("generator"), device="cpu")) if shuffle else 0
         self._seed, self._rank, self._ranks = int(seed), 0, 1
-        if distributed and torch.distributed.is_available() and torch.distributed.is_initialized():
+        self._distributed = distributed
+        if distributed and _world_size() > 1:
             self._join_ranks()
         self._epoch = self._start = self._position = 0
         self._epoch_used = False
@@ -110,6 +138,13 @@ class Loader(DataLoader[Any]):
                 )
 
     def _plan(self) -> tuple[Permutation | Array | None, Steps]:
+        if self._distributed and _world_size() > self._ranks:
+            raise RecipeError(
+                "The loader was made before the process group, so every rank would read all the rows. Make it "
+                "afterwards (with Lightning, in train_dataloader), or pass distributed=False."
+            )
+        if self._requests.named_epoch is not None:
+            self.set_epoch(self._requests.named_epoch)
         if self._epoch_used:
             self.set_epoch(self._epoch + 1)
         key = self._seed, self._epoch, self._start
@@ -133,33 +168,30 @@ class Loader(DataLoader[Any]):
         return (self._planned[2] if self._epoch_used and self._planned else self._plan()[1]).count(self._rank)
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        """The epoch is fixed at the first batch. The position counts what the caller has been given."""
         order, steps = self._plan()
-        self._epoch_used = True
+        epoch, self._epoch_used = self._epoch, True
         self._requests.current = lambda: (
             BatchRequest(rows, *self._collation) for rows in steps.batches(self._rank, order)
         )
-        return self._counted(self._batches(), steps)
-
-    def _batches(self) -> Iterator[Any]:
-        read, workers = self.dataset.__getitem__, self.num_workers
-        if self.pin_memory or (workers and not self._threads_suffice):
-            return super().__iter__()
-        # In this process, DataLoader's own iterator would cost as much as reading a batch of small rows.
-        requests = iter(self._requests)
-        if workers:
-            return on_threads(read, requests, workers, self.prefetch_factor or 2)
-        return map(self.collate_fn, map(read, requests))
-
-    def _counted(self, batches: Iterator[Any], steps: Steps) -> Iterator[Any]:
-        """Counts what the caller has been given, not what workers have fetched ahead."""
-        epoch = self._epoch
-        for done, batch in enumerate(batches, 1):
+        for done, batch in enumerate(self._batches(), 1):
             self._position = steps.position_after(done)
             yield batch
         self.set_epoch(epoch + 1)
 
+    def _batches(self) -> Iterator[Any]:
+        read: Callable[[Any], Any] = self.dataset.__getitem__
+        workers = self.num_workers
+        if self.pin_memory or (workers and not self._threads_suffice):
+            return super().__iter__()
+        # In this process, DataLoader's own iterator would cost as much as reading a batch of small rows.
+        requests, ahead = iter(self._requests), workers * (self.prefetch_factor or 0)
+        replies = on_threads(read, requests, workers, ahead) if workers else map(read, requests)
+        return map(self.collate_fn, replies)
+
     def set_epoch(self, epoch: int) -> None:
         """After `load_state_dict`, naming the same epoch keeps its place."""
+        self._requests.named_epoch = None
         if epoch != self._epoch or self._epoch_used:
             self._epoch, self._start, self._position, self._epoch_used = int(epoch), 0, 0, False
 

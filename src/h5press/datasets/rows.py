@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from h5press.datasets.batches import Batches
 from h5press.datasets.casting import CASTS, Cast
-from h5press.datasets.loader import BatchRequest, Loader
+from h5press.datasets.loader import BatchRequest, Loader, Reply, refuse_own_items
 from h5press.datasets.shards import Shards
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.view import View, ViewOptions
@@ -213,7 +213,7 @@ class HDFDataset(Dataset[Any]):
         """
         view, columns = self._view, None
         if type(index) is BatchRequest:
-            return self._batches.batch(self._through_selection(index.rows), index.pad, index.as_list)
+            return Reply(self._batches.batch(self._through_selection(index.rows), index.pad, index.as_list))
         if isinstance(index, str) or (isinstance(index, list) and index and isinstance(index[0], str)):
             index, columns = slice(None), index
         elif isinstance(index, tuple):
@@ -290,10 +290,7 @@ class HDFDataset(Dataset[Any]):
             lengths = lengths if self._rows is None else lengths[np.asarray(self._rows, np.int64)]
         content = self.digest or f"{sum(identity.size for _, identity, _ in self._files)} bytes"
         selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows, np.int64).data)
-        if self._has_own_rows:
-            raise RecipeError(
-                "loader() reads whole columns, so it would skip your __getitem__. Pass it as `transform`."
-            )
+        refuse_own_items(self, HDFDataset)
         options |= {"pad": pad, "lengths": lengths, "max_tokens": max_tokens}
         only_copies = bool(options.get("num_workers")) and batches.only_copies
         return Loader(self, content, selection, batch_size, shuffle, only_copies=only_copies, **options)

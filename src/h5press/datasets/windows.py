@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from h5press.datasets.loader import BatchRequest, Loader
+from h5press.datasets.loader import BatchRequest, Loader, Reply, refuse_own_items
 from h5press.datasets.shards import Shards, combined_digest
 from h5press.datasets.tensor_groups import hdf5_files, member_arrays, members
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
@@ -117,7 +117,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, index: Any) -> Any:
         if type(index) is BatchRequest:
-            return self._items(index.rows) if index.as_list else self._batch(index.rows)
+            return Reply(self._items(index.rows) if index.as_list else self._batch(index.rows))
         return self._items(np.array([range(len(self))[operator.index(index)]]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -128,6 +128,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
 
     def loader(self, batch_size: int | None = None, shuffle: bool = False, **options: Any) -> Loader:
         """A DataLoader that shuffles any number of windows in constant memory. The options are those of `Loader`."""
+        refuse_own_items(self, WindowDataset)
         content = self.digest or f"{self.token_count} tokens"
         return Loader(
             self,

@@ -53,7 +53,7 @@ def _part_shape(array: LazyArray, distaxes: Axes) -> tuple[int, ...]:
 
 def _as_dask(array: LazyArray, distaxes: Axes) -> Any:
     part = _part_shape(array, distaxes)
-    name = f"h5press-{dask.base.tokenize(array.file.path, tuple(array.file.identity), array.key, part)}"
+    name = f"h5press-{dask.base.tokenize(array, part)}"
     meta = np.empty((0,) * array.ndim, array.dtype)
     return dask.array.from_array(array, part, name, meta=meta, inline_array=True)
 

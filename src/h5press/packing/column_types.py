@@ -74,6 +74,7 @@ class ColumnTypes:
         recoded = {piece.covers.start: piece for piece in job.workers.map(function, odd)} if odd else {}
         for piece in odd:
             if piece.store == "spool":
+                spool.release(piece)
                 spool.remove(piece.name)
         return [recoded.get(piece.covers.start, piece) for piece in pieces]
 

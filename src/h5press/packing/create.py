@@ -50,6 +50,7 @@ class Draft:
     layout: Layout
     path: Path
     targets: dict[str, dict[str, Target]]
+    lead: str | None
     filled: dict[int, Any] = field(default_factory=dict)
 
     @property
@@ -219,4 +220,4 @@ def create(job: Job, layout: Layout) -> Draft:
                 start = part.span(schema.columns[name], "values")[0]
                 places.setdefault(part.piece.name, {})[name] = (targets[name]["values"].offset or 0) + start
     layout.scanned.spool.note_places(path, places)
-    return Draft(layout, path, targets)
+    return Draft(layout, path, targets, lead.name if lead and path == layout.scanned.spool.lead else None)

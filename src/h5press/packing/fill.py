@@ -42,13 +42,17 @@ Receipts = dict[tuple[str, str], list[Receipt]]
 
 
 class Destination(NamedTuple):
-    """With `shared`, other hosts write to the file too, so each range is cut at page boundaries and synced."""
+    """With `shared`, other hosts write to the file too, so each range is cut at page boundaries and synced.
+
+    `lead` is the column whose moved pieces are in the file already.
+    """
 
     path: Path
     columns: dict[str, Column]
     targets: dict[str, dict[str, Target]]
     volumes: dict[str, Volume]
     shared: bool
+    lead: str | None
 
     def unit(self, name: str, role: str) -> int:
         """A range owns each unit of a stream that starts inside it."""
@@ -107,7 +111,7 @@ class _RangeWriter:
                 if len(receipts) < len(parts):
                     known = self._reader.known_hash(part.piece, name) if role == "values" else None
                     receipts.append(Receipt(first, last, known or xxh3_128_hexdigest(data.data)))
-                is_there = role == "values" and self._reader.is_in(part.piece, name, self._destination.path)
+                is_there = role == "values" and name == self._destination.lead and part.piece.moved
                 if max(first, start) < min(last, stop) and not is_there:
                     owned.append((max(first, start), data[max(start - first, 0) : stop - first]))
             self._write_stream(column, role, owned)
@@ -170,7 +174,7 @@ def _ranges(draft: Draft, destination: Destination, groups: list[list[Piece]]) -
 def fill(job: Job, draft: Draft) -> Full:
     layout, spool = draft.layout, draft.layout.scanned.spool
     destination = Destination(
-        draft.path, layout.schema.columns, draft.targets, job.source.volumes, job.cluster is not None
+        draft.path, layout.schema.columns, draft.targets, job.source.volumes, job.cluster is not None, draft.lead
     )
     groups = _cut_ranges([piece for piece in layout.scanned.pieces if piece.profiles], max(1, job.workers.count))
     sizes = [sum(piece.nbytes for piece in pieces) for pieces in groups]
@@ -190,7 +194,7 @@ def fill(job: Job, draft: Draft) -> Full:
         while released in draft.filled and not draft.is_chunked:
             for piece in groups[released]:
                 if piece.store == "spool":
-                    job.write_behind.later(partial(spool.release, piece))
+                    job.write_behind.later(partial(spool.release, piece, draft.path))
             released += 1
     results = [draft.filled[number] for number in range(len(groups))]
     if draft.is_chunked:

@@ -197,8 +197,10 @@ def timed(job: Job, name: str) -> Iterator[None]:
     began = time.perf_counter()
     try:
         yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    except Exception as error:
+        if "workers" in vars(job):
+            job.workers.stop()  # a task that is still running would write into the file of a retry
+        if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise FileError(
             f"The disk is full: there is no room for {job.output} ({error.strerror}). Make room."

@@ -37,11 +37,13 @@ class Lead:
         return self._place if self._is_possible and not self._ahead and start == self._next_input else None
 
     def add(self, piece: Piece) -> None:
+        if not self._is_possible:
+            return
         self._out_of_order[piece.covers.start] = piece
         while following := self._out_of_order.pop(self._next_input, None):
             self._in_order.append(following)
             self._next_input = following.covers.stop
-            sizes = {name: profile.nbytes for name, profile in following.profiles.items()}
+            sizes = following.sizes
             if self._place is None and max(sizes.values(), default=0) >= _WORTHWHILE_BYTES:
                 self._place = Moved(max(sizes, key=sizes.__getitem__), LEAD_OFFSET)
         while self._is_possible and self._place and self._in_order:

@@ -93,5 +93,10 @@ class Piece:
     moved: Moved | None = None
 
     @property
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each column's values."""
+        return {name: profile.nbytes for name, profile in self.profiles.items()}
+
+    @property
     def nbytes(self) -> int:
         return sum(profile.nbytes + profile.count for profile in self.profiles.values())

@@ -15,12 +15,29 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from typing import Any, cast
 
+from threadpoolctl import ThreadpoolController, threadpool_limits
+
 from h5press.sources.seeding import seed_everything
+
+_OMP_PAUSE_SOFT = 1
 
 
 def can_fork() -> bool:
     torch = sys.modules.get("torch")
-    return sys.platform == "linux" and not (torch and torch.cuda.is_initialized())
+    if sys.platform != "linux" or (torch and torch.cuda.is_initialized()):
+        return False
+    return all(hasattr(runtime, "omp_pause_resource_all") or "torch" in path for path, runtime in _gnu_openmp().items())
+
+
+def _gnu_openmp() -> dict[str, Any]:
+    """A forked child would wait for ever for the threads that these libraries had started in its parent."""
+    return {found.filepath: found.dynlib for found in ThreadpoolController().select(prefix="libgomp").lib_controllers}
+
+
+def _stop_openmp_threads() -> None:
+    for runtime in _gnu_openmp().values():
+        with suppress(AttributeError):
+            runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
 class _RecordingContext:
@@ -43,6 +60,7 @@ class ProcessPool(ProcessPoolExecutor):
 
     def __init__(self, count: int, fork: bool, threads_each: int = 1) -> None:
         if fork:
+            _stop_openmp_threads()
             context: Any = multiprocessing.get_context("fork")
         else:
             from loky.backend import get_context
@@ -80,9 +98,7 @@ def _start_worker(parent: int, forked: bool, threads: int) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)  # a forked child would wait forever for its parent's threads
-    from threadpoolctl import threadpool_limits
-
-    threadpool_limits(threads, "blas")
+    threadpool_limits(threads)
 
 
 def exit_with_parent(parent: int) -> None:

@@ -140,7 +140,11 @@ class Spool:
     def shorten(self, piece: Piece, size: int) -> None:
         os.truncate(self._path(piece.name, "values"), size)
 
-    def release(self, piece: Piece) -> None:
+    def release(self, piece: Piece, draft: Path | None = None) -> None:
+        """Frees the values, once they are in `draft`."""
+        if piece.moved and draft != self.lead:
+            self._path(piece.name, "moved").unlink(missing_ok=True)
+            _punch_hole(self.lead, piece.moved.offset, piece.moved.after(piece).offset)
         self._path(piece.name, "values").unlink(missing_ok=True)
 
     def remove(self, name: str) -> None:
@@ -188,7 +192,7 @@ class Spool:
         return all(_hash(cells[name]) == expected for name, expected in spooled.hashes.items())
 
     def _restore(self, spooled: Spooled, draft: Path, places: dict[str, int]) -> None:
-        sizes = {name: profile.nbytes for name, profile in spooled.piece.profiles.items()}
+        sizes = spooled.piece.sizes
         blocks = [(at, np.fromfile(draft, np.uint8, sizes[n], offset=places[n])) for n, at in spooled.offsets.items()]
         self._write_values(spooled.piece.name, blocks)
 
@@ -198,8 +202,16 @@ def _hash(cells: Cells) -> str:
 
 
 def _own_size(spooled: Spooled) -> int:
-    sizes = {name: profile.nbytes for name, profile in spooled.piece.profiles.items()}
+    sizes = spooled.piece.sizes
     return max([offset + sizes[name] for name, offset in spooled.offsets.items() if sizes[name]], default=0)
+
+
+def _punch_hole(path: Path, start: int, stop: int) -> None:
+    """Gives the whole pages of a range back to the file system, where it can do that."""
+    start, stop = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE, stop // mmap.PAGESIZE * mmap.PAGESIZE
+    if start < stop and hasattr(mmap, "MADV_REMOVE"):
+        with suppress(OSError), path.open("r+b") as file, mmap.mmap(file.fileno(), stop - start, offset=start) as pages:
+            pages.madvise(mmap.MADV_REMOVE)
 
 
 def _mapped(path: Path, start: int, stop: int) -> Array:

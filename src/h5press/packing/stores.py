@@ -1,7 +1,5 @@
 """Reads a piece's cells from wherever they are."""
 
-from pathlib import Path
-
 from h5press.errors import DataError
 from h5press.format.cells import Cells
 from h5press.packing.context import Handle
@@ -38,10 +36,6 @@ class PieceReader:
     def known_hash(self, piece: Piece, name: str) -> str | None:
         """The hash of a column's values from when they were evaluated, so that the check spans the spool too."""
         return self._hashes.get(piece.name, {}).get(name)
-
-    def is_in(self, piece: Piece, name: str, draft: Path) -> bool:
-        """Whether a column's values were moved to this file during the scan."""
-        return piece.moved is not None and piece.moved.column == name and draft == self._spool.lead
 
     def _as_described(self, piece: Piece, name: str, cells: Cells) -> Cells:
         profile = piece.profiles[name]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from h5press.errors import DataError, WorkerLostError
@@ -52,7 +52,7 @@ class Workers:
 
         With workers it takes about three times as long, since their rows cannot go straight to the file.
         """
-        start_up = 0.03 if self._forks() else 2.0 if "torch" in sys.modules else 0.4
+        start_up = 0.03 if self._forks else 2.0 if "torch" in sys.modules else 0.4
         if self._undecided and seconds * (1 - (1 + 2 * spooling) / self.count) > start_up:
             self._undecided = False
             try:
@@ -62,11 +62,12 @@ class Workers:
             else:
                 self._in_processes = True
 
+    @cached_property
     def _forks(self) -> bool:
         return self._may_fork and self._cluster is None and can_fork()
 
     def _export(self) -> None:
-        if not self._exported and not self._forks():
+        if not self._exported and not self._forks:
             self._handle.export(compare_code=self._cluster is not None)
             self._exported = True
             if self._cluster:
@@ -78,7 +79,7 @@ class Workers:
             return self._cluster.executor
         if self._in_processes and self._pool is None:
             self._export()
-            self._pool = ProcessPool(self.count, self._forks(), self._threads_each)
+            self._pool = ProcessPool(self.count, self._forks, self._threads_each)
         return self._pool
 
     def map(self, function: Callable[[T], R], tasks: Iterable[T], most_threads: int = 0) -> Iterator[R]:

@@ -15,7 +15,7 @@ from h5press.format.values import IMMUTABLE, is_tensor
 from h5press.storage.files import Array
 
 PIECE_BYTES = 16 << 20
-_MOST_COPIED_BYTES = 4 << 20
+_MOST_COPIED_BYTES, _MOST_COPIED_ENTRIES = 1 << 20, 64
 
 
 class _Skip(enum.Enum):
@@ -119,21 +119,21 @@ class Source:
         return None
 
 
-def own_copy(item: Any, most_bytes: float = _MOST_COPIED_BYTES) -> Any:
+def own_copy(item: Any, depth: int = 0) -> Any:
     """For a transform, which may work in place. It would change the caller's rows, but not those that workers take.
 
-    A larger array is more likely to be shared between the items, and only cropped.
+    What is large or deep is left as it is, since that is more likely to be shared between the items, and only read.
     """
     kind = type(item)
-    if kind is dict:
-        return {key: value if type(value) in IMMUTABLE else own_copy(value, most_bytes) for key, value in item.items()}
-    if kind is list and IMMUTABLE.issuperset(map(type, item)):
+    if kind is list and len(item) <= _MOST_COPIED_BYTES // 64 and IMMUTABLE.issuperset(map(type, item)):
         return item.copy()
-    if kind is list or kind is tuple:
-        return kind([own_copy(value, most_bytes) for value in item])
+    if kind in (dict, list, tuple) and (not depth or (depth < 3 and len(item) <= _MOST_COPIED_ENTRIES)):
+        values = item.values() if kind is dict else item
+        copies = [value if type(value) in IMMUTABLE else own_copy(value, depth + 1) for value in values]
+        return dict(zip(item, copies)) if kind is dict else kind(copies)
     if isinstance(item, np.ndarray):
-        return item.copy("K") if item.nbytes <= most_bytes else item
-    return item.clone() if is_tensor(item) and item.numel() * item.element_size() <= most_bytes else item
+        return item.copy("K") if item.nbytes <= _MOST_COPIED_BYTES else item
+    return item.clone() if is_tensor(item) and item.numel() * item.element_size() <= _MOST_COPIED_BYTES else item
 
 
 def shown_path(path: str) -> str:

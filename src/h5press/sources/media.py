@@ -1,7 +1,7 @@
 """What folders and tables share: rows whose values are loaded from files."""
 
+import copy
 import io
-import math
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from h5press.format.nested import Typed
 from h5press.format.types import MOST_VALUE_BYTES, ValueType
 from h5press.format.values import as_tensor, blob, from_typed, numbers
 from h5press.recipe import Recipe
-from h5press.sources.base import Source, own_copy
+from h5press.sources.base import Source
 
 _LIBRARIES = {"image": ("pillow", "imagecodecs"), "mask": ("pillow", "imagecodecs"), "audio": ("soundfile", "soxr")}
 
@@ -87,8 +87,8 @@ class MediaSource(Source):
                 kept[id(tensor)] = (tensor, pixels, xxh3_64_intdigest(pixels.data), value.encoded)
             elif type(value) is Typed:
                 row[name] = from_typed(Typed(value.type, np.ascontiguousarray(value.array)))
-            else:
-                row[name] = own_copy(value, math.inf)  # a table's cells are cached
+            elif isinstance(value, list | np.ndarray):  # it may be cached, and the transform may change it
+                row[name] = copy.deepcopy(value)
 
         def stored(value: Any) -> Any:
             if id(value) not in kept:

@@ -1,5 +1,6 @@
 """Live Python objects: datasets with indexing, iterables, and mappings of columns."""
 
+import copy
 import dataclasses
 import math
 import sys
@@ -14,7 +15,7 @@ from h5press.format.cells import Cells, Profile
 from h5press.format.encode import encode
 from h5press.format.structure import Structure
 from h5press.format.values import dumps, is_tensor
-from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts, own_copy
+from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts
 
 
 def qualified_name(value: Any) -> str:
@@ -102,6 +103,10 @@ def _functions_in(value: Any) -> list[Any]:
     return [value] if callable(value) else []
 
 
+def _copy_of(cell: Any) -> Any:
+    return cell.clone() if is_tensor(cell) else copy.deepcopy(cell) if isinstance(cell, list | np.ndarray) else cell
+
+
 class Columns(Source):
     """Columns of one length: lists, tensors, or arrays of any library that slices like NumPy."""
 
@@ -142,7 +147,9 @@ class Columns(Source):
         )
 
     def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
-        return transform(own_copy(self.item(index), math.inf))
+        """Rows never share the cells of a column, so those of any size are copied."""
+        cells = self._structure.flatten(self.item(index))
+        return transform(self._structure.build(list(map(_copy_of, cells))))
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
         parts = [self._slice(leaf, start, stop) for leaf in self._leaves.values()]

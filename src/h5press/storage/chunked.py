@@ -46,6 +46,10 @@ cache = ChunkCache()
 _serial_numbers = itertools.count()
 
 
+class DoubtfulChunksError(Exception):
+    """The chunks may not lie as they seem to, so they are left to h5py."""
+
+
 class ChunkedReader(Reader):
     def __init__(self, file: RawFile, dataset: h5py.Dataset, layout: Layout, chunks: tuple[int, ...]) -> None:
         super().__init__(layout)
@@ -60,8 +64,9 @@ class ChunkedReader(Reader):
         self._fits = math.prod(self.shape) * self.dtype.itemsize <= CACHE_BYTES
         self._whole_rows = chunks[1:] == self.shape[1:]
         # h5py reads zeros where the file says that chunks are never filled.
-        never_filled = dataset.id.get_create_plist().get_fill_time() == h5py.h5d.FILL_TIME_NEVER
-        self._fill = 0 if never_filled else dataset.fillvalue
+        properties = dataset.id.get_create_plist()
+        is_undefined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
+        self._fill = 0 if is_undefined or properties.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else dataset.fillvalue
         self._places = self._list_chunks(dataset)
 
     def _list_chunks(self, dataset: h5py.Dataset) -> Array:
@@ -79,7 +84,10 @@ class ChunkedReader(Reader):
         file_size = os.fstat(self._file.descriptor).st_size
         if table.min() < 0 or table[:, :2].max() > file_size or table[:, :2].sum(axis=1).max() > file_size:
             raise FileError(f"{self._where} has chunks outside the file, which is truncated or damaged.")
-        table = table[(table[:, 3:] < self.shape).all(axis=1)]
+        # A file may be set to leave the chunks at its edges unfiltered, and h5py has no way to ask.
+        seems_unfiltered = (table[:, 1] == self._chunk_bytes) & (table[:, 3:] + self._chunks > self.shape).any(axis=1)
+        if (table[:, 3:] >= self.shape).any() or (self.layout.filters and seems_unfiltered.any()):
+            raise DoubtfulChunksError
         places[np.ravel_multi_index(tuple((table[:, 3:] // self._chunks).T), self._grid)] = table[:, :3]
         return places
 

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from h5press.errors import FileError
-from h5press.storage.chunked import ChunkedReader
+from h5press.storage.borrowed import lenders_of
+from h5press.storage.chunked import ChunkedReader, DoubtfulChunksError
 from h5press.storage.contiguous import ContiguousReader
 from h5press.storage.files import Array, FileRef, OpenFile, StrPath, hdf5_errors
 from h5press.storage.locate import PlainFinder, layout_of, only_dataset, resolve, split_path
@@ -30,6 +32,8 @@ class LazyArray:
             self.file, dataset = resolve(path, key)
             self.layout = layout_of(self.file, dataset)
             self.key: str = dataset.name
+            self._lenders = tuple(lenders_of(self.file, dataset))
+        self._lenders_version = "".join(str(lender.identity) for lender in self._lenders)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -83,18 +87,24 @@ class LazyArray:
 
     def reader(self, opened: OpenFile) -> Reader:
         """The fastest reader for this dataset."""
-        reader: Reader | None = opened.readers.get(self.key)
-        if reader is None:
-            layout = self.layout
-            if layout.offset is not None:
-                reader = ContiguousReader(opened.raw, layout, layout.offset)
-            elif layout.chunks is not None:
-                with hdf5_errors(f"{self.file.path}: {self.key!r}"):
-                    reader = ChunkedReader(opened.raw, opened.h5[self.key], layout, layout.chunks)
-            else:
-                reader = H5pyReader(self.file, self.key, layout)
-            opened.readers[self.key] = reader
-        return reader
+        version, reader = opened.readers.get(self.key, (None, None))
+        if version != self._lenders_version:
+            if isinstance(reader, H5pyReader):
+                reader.close()  # or HDF5 would keep its sources as they were
+            _, reader = opened.readers[self.key] = self._lenders_version, self._new_reader(opened)
+        return reader  # type: ignore[no-any-return]
+
+    def _new_reader(self, opened: OpenFile) -> Reader:
+        layout = self.layout
+        if layout.offset is not None:
+            return ContiguousReader(opened.raw, layout, layout.offset)
+        if layout.chunks is not None:
+            with hdf5_errors(f"{self.file.path}: {self.key!r}"), suppress(DoubtfulChunksError):
+                return ChunkedReader(opened.raw, opened.h5[self.key], layout, layout.chunks)
+        return H5pyReader(self.file, self.key, layout, self._lenders)
+
+    def __dask_tokenize__(self) -> tuple[Any, ...]:
+        return self.file.path, tuple(self.file.identity), self.key, self._lenders_version
 
 
 def open_arrays(file: FileRef, keys: Iterable[str]) -> Iterator[LazyArray]:
@@ -106,6 +116,7 @@ def open_arrays(file: FileRef, keys: Iterable[str]) -> Iterator[LazyArray]:
             continue
         array = LazyArray.__new__(LazyArray)
         array.file, array.key, array.layout = file, f"/{key.strip('/')}", layout
+        array._lenders, array._lenders_version = (), ""
         yield array
 
 

@@ -63,8 +63,14 @@ def split_path(path: StrPath) -> tuple[str, str | None]:
 def find_relative(owner: FileRef, name: str) -> str | None:
     """The file that a link or virtual dataset in `owner` names: beside it, else from the working directory."""
     folders = map(os.path.dirname, (owner.named, owner.path))
-    candidates = [os.path.join(folder, tail) for folder in folders for tail in (name, os.path.basename(name))]
-    return next(filter(os.path.isfile, [*candidates, name]), None)
+    tail = os.path.basename(name) if os.path.isabs(name) else name  # as HDF5 does, for files that have moved together
+    candidates = [name] * os.path.isabs(name) + [os.path.join(folder, tail) for folder in folders] + [tail]
+    return next(filter(os.path.isfile, candidates), None)
+
+
+def _names_in(group: h5py.Group) -> list[str]:
+    """One that is not UTF-8 is listed, and cannot be opened."""
+    return [name if isinstance(name, str) else name.decode(errors="replace") for name in group]
 
 
 def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
@@ -77,7 +83,7 @@ def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
             continue
         link = node.get(name, getlink=True) if isinstance(node, h5py.Group) else None
         if link is None:
-            there = f" {node.name} holds: {', '.join(list(node)[:20])}" if isinstance(node, h5py.Group) else ""
+            there = f" {node.name} holds: {', '.join(_names_in(node)[:20])}" if isinstance(node, h5py.Group) else ""
             raise FileError(f"{where} does not exist: there is no {name!r}.{there}")
         if isinstance(link, h5py.HardLink):
             node = node[name]
@@ -115,7 +121,7 @@ def dataset_keys(ref: FileRef, group_key: str = "/") -> list[str]:
         if isinstance(node, h5py.Dataset):
             yield key
         elif isinstance(node, h5py.Group) and (owner, node.id) not in ancestors:
-            for name in node:
+            for name in _names_in(node):
                 if name not in ("_h5press", "#refs#"):
                     yield from walk(f"{key}/{name}" if key else name, (*ancestors, (owner, node.id)))
 
@@ -174,7 +180,7 @@ class PlainFinder:
 def layout_of(ref: FileRef, dataset: Any) -> Layout:
     where = f"{ref.path}: {dataset.name!r}"
     if not isinstance(dataset, h5py.Dataset):
-        inside = ", ".join(list(dataset)[:20]) if isinstance(dataset, h5py.Group) else "nothing"
+        inside = ", ".join(_names_in(dataset)[:20]) if isinstance(dataset, h5py.Group) else "nothing"
         raise RecipeError(f"{where} is not a dataset. It holds: {inside}")
     if dataset.shape is None:
         raise FileError(f"{where} has a null dataspace: it holds no array.")
@@ -188,7 +194,9 @@ def layout_of(ref: FileRef, dataset: Any) -> Layout:
     if dataset.chunks is not None:
         filters = filters_of(dataset)
         count = math.prod(-(-size // step) for size, step in zip(layout.shape, dataset.chunks))
-        direct = can_run(filters) and count <= _MOST_CHUNKS and hasattr(dataset.id, "chunk_iter")
+        # HDF5 lists the chunks under wrong coordinates if the only unlimited axis is not the first.
+        is_misnumbered = dataset.maxshape.count(None) == 1 and dataset.maxshape[0] is not None
+        direct = not is_misnumbered and can_run(filters) and count <= _MOST_CHUNKS and hasattr(dataset.id, "chunk_iter")
         return layout._replace(chunks=dataset.chunks, filters=filters) if direct else layout
     size, offset = math.prod(layout.shape) * dtype.itemsize, dataset.id.get_offset()
     if offset is None or dataset.id.get_storage_size() != size or dataset.external:

@@ -1,16 +1,16 @@
 """What every way of reading a dataset offers, and the plain way: through h5py."""
 
-import os
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import h5py
 import numpy as np
 
 from h5press.errors import FileError
+from h5press.storage.borrowed import Lender
 from h5press.storage.codecs import filters_of
 from h5press.storage.files import Array, FileRef, hdf5_errors
-from h5press.storage.locate import Layout, find_relative, resolve
+from h5press.storage.locate import Layout, resolve
 from h5press.storage.selection import Wanted, as_slice, split_index
 
 
@@ -59,33 +59,27 @@ class Reader:
         return self.join(starts, starts + size).reshape(-1, size)
 
 
-class _Source(NamedTuple):
-    """Another file that fills `boxes` of a dataset, or all of it. Its `path` is None if it was never there."""
-
-    boxes: Any
-    name: str
-    path: str | None
-
-
 class H5pyReader(Reader):
     """For whatever the direct readers do not know. It refuses where h5py would invent values."""
 
-    def __init__(self, ref: FileRef, key: str, layout: Layout) -> None:
+    def __init__(self, ref: FileRef, key: str, layout: Layout, lenders: Sequence[Lender]) -> None:
         super().__init__(layout)
         self._where = f"{ref.path}: {key!r}"
-        self._sources: list[_Source] = []
+        self._lenders = lenders
         with hdf5_errors(self._where):
             dataset = resolve(ref, key)[1]
             self._filters = filters_of(dataset)
             if self._filters or dataset.is_virtual:
                 import hdf5plugin  # noqa: F401  (importing registers its filters)
-            if dataset.is_virtual or dataset.external:
-                self._sources = list(_sources_of(ref, dataset))
         self._dataset = dataset
+
+    def close(self) -> None:
+        self._dataset.id.close()
 
     def block(self, wanted: Sequence[Wanted]) -> Array:
         dataset = self._dataset
-        self._refuse_gaps(wanted)
+        for lender in self._lenders:
+            lender.check(wanted, self._where)
         # h5py takes one list of positions at most, and none for the axes of an array datatype.
         listed = next((axis for axis in range(dataset.ndim) if not isinstance(wanted[axis], range)), None)
         box = [
@@ -109,38 +103,3 @@ class H5pyReader(Reader):
             elif not isinstance(part, range) and axis != listed:
                 block = block.take(part - part[0], axis)
         return block
-
-    def _refuse_gaps(self, wanted: Sequence[Wanted]) -> None:
-        for boxes, name, path in self._sources:
-            is_wanted = boxes is None or any(_touches(wanted, low, high) for low, high in boxes)
-            if is_wanted and not (path and os.path.isfile(path)):
-                raise FileError(f"{self._where} takes this data from {name}, which is missing.")
-
-
-def _touches(wanted: Sequence[Wanted], low: Sequence[int], high: Sequence[int]) -> bool:
-    return all(np.searchsorted(part, a) < np.searchsorted(part, b, "right") for part, a, b in zip(wanted, low, high))
-
-
-def _sources_of(ref: FileRef, dataset: h5py.Dataset, depth: int = 0) -> Iterator[_Source]:
-    yield from (_Source(None, name, name) for name, _, _ in dataset.external or ())
-    if depth > 16:
-        raise FileError(f"{ref.path}: {dataset.name!r} is a virtual dataset that contains itself.")
-    for source in dataset.virtual_sources() if dataset.is_virtual else ():
-        if "%b" in source.file_name + source.dset_name:
-            continue  # a numbered series: HDF5 ends the dataset at the first one that is missing
-        path = ref.path if source.file_name == "." else find_relative(ref, source.file_name)
-        boxes = _boxes(source.vspace, dataset.shape)
-        try:
-            deeper = list(_sources_of(*resolve(FileRef.to(path), source.dset_name), depth + 1)) if path else []
-        except FileError:
-            path, deeper = None, []
-        yield _Source(boxes, f"{source.file_name} ({source.dset_name})", path)
-        yield from (inner._replace(boxes=boxes) for inner in deeper)
-
-
-def _boxes(space: Any, shape: tuple[int, ...]) -> Any:
-    if space.get_select_type() != h5py.h5s.SEL_HYPERSLABS:
-        return None
-    space = space.copy()
-    space.select_hyperslab((0,) * len(shape), (1,) * len(shape), None, shape, h5py.h5s.SELECT_AND)  # may be unlimited
-    return space.get_select_hyper_blocklist() if space.get_select_npoints() else []
