@@ -11,7 +11,7 @@ from prefect.runtime import flow_run
 
 from h5press.api.verify import Verification
 from h5press.errors import CancelledError
-from h5press.flows.notifications import notify_failure
+from h5press.flows.notifications import notify_failure, print_outcome
 from h5press.flows.runs import flow_job
 from h5press.flows.server import connected
 from h5press.packing.job import Summary
@@ -49,7 +49,8 @@ def _flow(function: Callable[P, R]) -> Flow[P, R]:
         name=f"h5press-{function.__name__}",
         flow_run_name=_run_name,
         persist_result=False,
-        on_failure=[notify_failure],
+        on_completion=[print_outcome],
+        on_failure=[print_outcome, notify_failure],
         on_crashed=[notify_failure],
     )
 

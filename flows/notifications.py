@@ -1,6 +1,9 @@
-"""Tells the recipe's notification block that a run has failed."""
+"""Tells how a run has ended: a failure to the recipe's notification block, and any end to the log of `serve`."""
 
 import html
+import os
+import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,8 +11,13 @@ from typing import Any
 from prefect.blocks.core import Block
 from prefect.client.schemas.objects import FlowRun, State
 
+from h5press.api.report import printable, summary_section
 from h5press.errors import RecipeError
+from h5press.packing.job import Summary
 from h5press.recipe import read_recipe_file
+
+SERVED = "H5PRESS_SERVED"
+"""Set in the environment of the runs that `serve` starts."""
 
 
 def _block_name(given: dict[str, Any]) -> str | None:
@@ -18,6 +26,16 @@ def _block_name(given: dict[str, Any]) -> str | None:
         with suppress(RecipeError, OSError):
             return read_recipe_file(Path(given["file"])).get("notify")
     return given.get("notify")
+
+
+def print_outcome(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+    if os.environ.get(SERVED):
+        result = state.result(raise_on_failure=False) if state.data is not None else state.message
+        if isinstance(result, Summary):
+            section = summary_section(result.to_json())
+            result = "; ".join([section.title, *map(" ".join, section.rows)])
+        when = time.strftime("%Y-%m-%d %H:%M:%S")
+        print(printable(f"{when} {flow.name} {flow_run.name} {state.name}: {result}"), file=sys.stderr, flush=True)
 
 
 def notify_failure(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:

@@ -20,6 +20,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from h5press.errors import RecipeError
 from h5press.flows import graphs
+from h5press.flows.notifications import SERVED
 from h5press.recipe import Recipe, is_code
 from h5press.storage.locate import expand_paths, split_path
 
@@ -102,6 +103,7 @@ def ensure_crash_automation(silence: datetime.timedelta | None = None) -> None:
 
 async def serve(deployments: list[RunnerDeployment], ready: Callable[[], None]) -> None:
     """Runs until it is interrupted. The schedules are paused then, so nothing piles up while nobody serves them."""
+    os.environ[SERVED] = "1"
     runner = Runner(name="h5press", query_seconds=2, prefetch_seconds=0, limit=len(deployments) + 1)
     for deployment in deployments:
         await runner.aadd_deployment(deployment)

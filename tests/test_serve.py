@@ -85,6 +85,7 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
     ds = h5press.HDFDataset(served.folder / "photos.h5")
     assert (summary["digest"], ds.attrs["commit"], ds[0, "image"].shape) == (ds.digest, served.commit, (3, 8, 8))
     assert f"digest={ds.digest}" in Path("outputs").read_text()
+    assert "photos Completed: photos.h5: written; rows 12" in (served.folder / "log").read_text()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=program("chromium"), args=["--disable-background-networking"]
@@ -108,11 +109,13 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
 def test_failures_each_have_their_own_message(served):
     for arguments, environment, status, message in (
         (["photos", "--expect-commit", "0" * 40], {}, "failed", f"is at commit {served.commit}"),
-        (["fotos"], {}, "not-found", "The server has: photos, slow"),
+        (["fotos"], {}, "not-found", "The server has: later, photos, slow"),
         (["photos"], {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}, "unreachable", "cannot be reached"),
     ):
         done = run("trigger", *arguments, "--json", status=1, env=os.environ | environment)
         assert json.loads(done.stdout)["status"] == status and message in done.stderr
+    log = (served.folder / "log").read_text()
+    assert "photos Failed: " in log and f"is at commit {served.commit}" in log and "Traceback" not in log
     flow_id = served.api.post("/flows/", json={"name": "h5press-pack"}).json()["id"]
     served.api.post("/deployments/", json={"name": "unserved", "flow_id": flow_id, "enforce_parameter_schema": False})
     assert "No worker took the run" in run("trigger", "unserved", "--start-timeout", "1", status=1).stderr

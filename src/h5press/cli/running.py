@@ -46,9 +46,13 @@ def _stdout_for_results() -> Iterator[None]:
         os.close(results)
 
 
-def _quiet_prefect() -> None:
-    """Its console log repeats each error with a traceback. The run's log in the UI keeps everything."""
+def _quiet_runs() -> None:
+    """Prefect's console log repeats each error with a traceback. The run's log in the UI keeps everything."""
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+
+
+def _quiet_prefect() -> None:
+    _quiet_runs()
     os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
 
 
@@ -97,6 +101,7 @@ def serve(arguments: Namespace) -> Outcome:
         for warning in serving.missing_sources(arguments.recipes):
             say(warning)
         serving.ensure_crash_automation()
+        _quiet_runs()  # this process has set up its own log by now
         asyncio.run(
             serving.serve(
                 deployments, lambda: Outcome({"ui": address, "deployments": names}, banner).print(arguments.json)
