@@ -148,7 +148,7 @@ def test_a_missing_extra_gives_the_line_that_installs_it(monkeypatch):
         ("distributed", {"cluster": "local"}, "dask"),
     ):
         monkeypatch.setitem(sys.modules, module, None)
-        with pytest.raises(H5pressError, match=rf'pip install "\.\[{extra}\]"'):
+        with pytest.raises(H5pressError, match=rf"pip install .*\[{extra}\]"):
             h5press.pack_to_hdf(["a"], "out.h5", **options)
 
 

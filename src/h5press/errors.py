@@ -1,6 +1,9 @@
 """The errors that h5press raises on purpose. The command prints them without a traceback."""
 
 import errno
+import json
+import shlex
+from urllib.parse import unquote, urlparse
 
 
 class H5pressError(Exception):
@@ -64,7 +67,15 @@ def is_machine_fault(error: BaseException) -> bool:
 
 
 def missing_extra(feature: str, extra: str) -> RecipeError:
-    return RecipeError(
-        f"{feature} needs the '{extra}' extra. In a checkout of h5press, run: pip install \".[{extra}]\"  "
-        f'From a wheel or a git URL: pip install "h5press[{extra}] @ URL"'
-    )
+    """h5press is not on PyPI, so the line names the place that it was installed from."""
+    from importlib.metadata import distributions
+
+    records = (found.read_text("direct_url.json") for found in distributions(name="h5press"))
+    origin, wanted = json.loads(next(filter(None, records), "{}")), [f".[{extra}]"]
+    if version := origin.get("vcs_info"):
+        wanted = [f"h5press[{extra}] @ {version['vcs']}+{origin['url']}@{version['commit_id']}"]
+    elif origin.get("dir_info", {}).get("editable"):
+        wanted = ["-e", f"{unquote(urlparse(origin['url']).path)}[{extra}]"]
+    elif origin:
+        wanted = [f"h5press[{extra}] @ {origin['url']}"]
+    return RecipeError(f"{feature} needs the '{extra}' extra. Run: pip install {shlex.join(wanted)}")
