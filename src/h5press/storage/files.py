@@ -1,11 +1,14 @@
 """Files that stay the same file: a picklable reference to one version, and a bounded pool of open ones."""
 
 import atexit
+import fcntl
 import io
 import mmap
 import os
 import resource
 import stat
+import struct
+import sys
 import threading
 import weakref
 from collections import OrderedDict
@@ -23,6 +26,8 @@ from h5press.errors import FileError, H5pressError
 
 Array: TypeAlias = NDArray[Any]
 StrPath: TypeAlias = str | os.PathLike[str]
+
+_FLOCK = struct.Struct("hhqqi0q")
 
 
 def beside(path: StrPath, role: str) -> Path:
@@ -118,6 +123,20 @@ def write_exactly(descriptor: int, offset: int, data: Array) -> None:
         remaining, offset = remaining[count:], offset + count
 
 
+def _ask_for_lock(descriptor: int, command: str, kind: int) -> int:
+    """Linux's locks on an open file last as long as it does, and are apart from HDF5's. Returns the lock found."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # not every file system has locks
+            answer = fcntl.fcntl(descriptor, getattr(fcntl, command), _FLOCK.pack(kind, os.SEEK_SET, 0, 1, 0))
+            return int(_FLOCK.unpack(answer)[0])
+    return fcntl.F_UNLCK
+
+
+def is_being_read(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _ask_for_lock(file.fileno(), "F_OFD_GETLK", fcntl.F_WRLCK) != fcntl.F_UNLCK
+
+
 class FileRef:
     """One version of a file. It pickles as its path and identity, and opens that version or raises."""
 
@@ -164,10 +183,11 @@ class FileRef:
             with suppress(FileNotFoundError):
                 opened = OpenFile(os.open(candidate, os.O_RDONLY), self.path)
                 if Identity.of(os.fstat(opened.raw.descriptor)) == self.identity:
+                    _ask_for_lock(opened.raw.descriptor, "F_OFD_SETLK", fcntl.F_RDLCK)
                     return opened
         raise FileError(
             f"{self.path} was replaced or removed after it was opened, and the version being read is gone. "
-            "Open it again. To protect a long run from rebuilds, pin its version: h5press versions FILE --pin"
+            "Open it again. To protect a long run from rebuilds, pin its version first: h5press versions FILE --pin"
         )
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import h5py
 
-from h5press.storage.files import beside
+from h5press.storage.files import beside, is_being_read
 
 _thread_locks: dict[Path, threading.Lock] = {}
 os.register_at_fork(after_in_child=_thread_locks.clear)
@@ -121,7 +121,9 @@ def prune_versions(output: Path, keep: int) -> None:
     unpinned = [version for version in kept_versions(output) if not pin_marker(version).exists()]
     earlier = [version for version in unpinned if not version.samefile(output)]
     for version in set(unpinned) - set(earlier[:keep]):
-        version.unlink()
+        # The room of one that is being read would not be freed, and the reader's next workers need its name.
+        if not (keep and is_being_read(version)):
+            version.unlink()
     with suppress(OSError):
         beside(output, "versions").rmdir()
 
