@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import soundfile
 from helpers import ROOT
 
 from h5press import Recipe
@@ -21,6 +22,8 @@ def blocks(name, language):
 
 @pytest.mark.parametrize("name", ["README.md", "packing.md", "reading.md", "rebuilding.md", "dask.md"])
 def test_the_python_runs(name, photos):
+    soundfile.write("clip.wav", [0.0] * 400, 8000)
+    Path("clips.csv").write_text("wav,speaker\nclip.wav,al\nclip.wav,bo\n")
     assert blocks(name, "python")
     subprocess.run([sys.executable, "-c", "\n".join(blocks(name, "python"))], check=True)
 

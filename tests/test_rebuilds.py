@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 import h5press
 from h5press import SKIP, H5pressError, HDFDataset, LazyArray, Recipe
 from h5press.api.pack import run_stages
+from h5press.cli.arguments import parse_value
 from h5press.packing.fingerprint import fingerprint
 from h5press.packing.job import Live
 
@@ -244,9 +245,10 @@ def test_spawned_workers_see_one_version_through_three_rebuilds():
     ds = update([0] * 8)
     loader = DataLoader(ds, 4, num_workers=1, multiprocessing_context="spawn")
     for number in range(1, 4):
-        update([number] * 8, keep=3)
+        update([number] * 8, keep=1)
         assert [batch.tolist() for batch in loader] == [[0] * 4] * 2
-    update([9] * 8, keep=0)
+    assert len(h5press.versions("out.h5")) == 3
+    os.remove(h5press.versions("out.h5")[-1].path)
     with pytest.raises(OSError, match="version being read is gone"):
         list(loader)
 
@@ -359,3 +361,40 @@ def test_the_first_row_decides_the_order_of_keys():
     update(rows)
     assert update(Keyed([{"x": 0, "id": 99}, *rows])).column_names == ("x", "id")
     assert update(rows).column_names == ("id", "x")
+
+
+def test_a_version_is_pruned_once_nobody_reads_it():
+    reader = update([0])
+    for number in (1, 2, 3):
+        update([number], keep=1).close()
+    assert reader.digest in [version.digest for version in h5press.versions("out.h5")]
+    reader.close()
+    update([4], keep=1)
+    assert len(h5press.versions("out.h5")) == 2
+
+
+def test_an_update_stops_before_it_deals_the_splits_anew():
+    def write(edited):
+        Path("t.csv").write_text("id,x\n" + "".join(f"{row},{int(row < edited)}\n" for row in range(100)))
+
+    write(0)
+    sides = [update("t.csv", f"{key}.h5", split={"val": 0.3}, key=key)["split"] for key in (None, "id")]
+    write(50)
+    with pytest.raises(H5pressError, match=r"50 rows have been replaced.*`key`"):
+        update("t.csv", "None.h5", split={"val": 0.3})
+    assert update("t.csv", "id.h5", split={"val": 0.3}, key="id")["split"] == sides[1]
+    write(2)
+    assert "2 rows have been replaced" in update("t.csv", "None.h5", split={"val": 0.3}).summary.notes[0]
+
+
+def test_the_advice_for_a_new_class_works_with_two_class_columns():
+    columns = {"who": "class", "digit": "class"}
+    Path("t.csv").write_text("who,digit\nbo,1\ncy,2\n")
+    update("t.csv", columns=columns)
+    Path("t.csv").write_text("who,digit\nbo,1\ncy,2\nal,2\n")
+    with pytest.raises(H5pressError) as raised:
+        update("t.csv", columns=columns)
+    advice = parse_value("classes", str(raised.value).partition("\nclasses: ")[2].splitlines()[0])
+    assert update("t.csv", columns=columns, classes=advice)["who"].tolist() == [0, 1, 2]
+    with pytest.raises(H5pressError, match="Did you mean 'who'"):
+        update("t.csv", columns=columns, classes={"whom": ["al"]})

@@ -239,3 +239,23 @@ def test_a_data_frame_keeps_large_integers_beside_gaps():
 def test_class_names_are_not_those_of_a_column_that_a_transform_dropped():
     ds = table("a,b\n1,x\n2,y\n", columns={"a": "class", "b": "class"}, transform=lambda row: {"label": row["b"]})
     assert ds.classes is None and ds.classes_by_column["b"] == ["x", "y"] and not hasattr(ds, "targets")
+
+
+@pytest.mark.parametrize("columns", [None, {"who": "class"}])
+def test_a_split_can_list_its_values(columns):
+    Path("t.csv").write_text("who,n\nal,1\nbo,2\ncy,3\nal,4\n")
+    options = {"split_by": "who", "columns": columns}
+    assert pack("t.csv", split={"val": ["al"], "test": ["cy"]}, **options)["split"] == ["val", "train", "test", "val"]
+    assert pack("t.csv", split={"val": [2]}, split_by="n")["split"] == ["train", "val", "train", "train"]
+    for split, message in (({"val": ["all"]}, "Did you mean 'al'"), ({"a": ["al"], "b": ["al"]}, "one split only")):
+        with pytest.raises(H5pressError, match=message):
+            pack("t.csv", split=split, **options)
+    with pytest.raises(H5pressError, match="`split_by` must"):
+        pack("t.csv", split={"val": ["al"]})
+
+
+def test_clips_at_several_rates_get_a_note():
+    for rate in (8000, 44100):
+        soundfile.write(f"{rate}.wav", np.zeros(99), rate)
+    assert "from 8,000 to 44,100 Hz" in pack("*.wav").summary.notes[0]
+    assert not pack("*.wav", sample_rate=8000).summary.notes

@@ -1,11 +1,13 @@
 """LazyH5VolumeDataset."""
 
 import copy
+import os
 
 import h5py
 import numpy as np
 import pytest
-from helpers import assert_same
+import tifffile
+from helpers import assert_same, pack
 from torch.utils.data import DataLoader
 
 from h5press import H5pressError, LazyH5VolumeDataset
@@ -83,3 +85,36 @@ def test_mistakes_are_errors_at_construction():
     with pytest.raises(H5pressError, match="channel_axis="):
         LazyH5VolumeDataset(thin)
     assert LazyH5VolumeDataset(thin, channel_axis=-1).shapes == [(3, 9, 9)]
+
+
+def test_folders_of_stacks_are_packed_and_paired_by_name():
+    for folder in ("raw", "masks"):
+        os.mkdir(folder)
+        for number in (10, 2):
+            tifffile.imwrite(f"{folder}/s{number}_{folder}.tif", np.full((6, 7, number + 5), number, np.uint8))
+    arrays = {"raw": "raw/*_raw.tif", "label": "masks/*_masks.tif"}
+    assert pack(None, arrays=arrays).column_names == ("raw_s2", "raw_s10", "label_s2", "label_s10")
+    grid = LazyH5VolumeDataset("out.h5/raw_*", "out.h5/label_*", patch_size=(6, 7, 7), mode="test")
+    assert [(item["image"].max(), item["label"].max()) for item in grid] == [(2, 2), *[(10, 10)] * 3]
+    os.rename("masks/s10_masks.tif", "masks/s11_masks.tif")
+    pack(None, arrays=arrays)
+    with pytest.raises(H5pressError, match="no partner: s10, s11"):
+        LazyH5VolumeDataset("out.h5/raw_*", "out.h5/label_*")
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+def test_the_loader_takes_new_crops_in_each_pass(options):
+    crops = LazyH5VolumeDataset(volume("a", PLACES), patch_size=(2, 2, 2), iter_num=4)
+    loader = crops.loader(4, **options)
+    first, second = (next(iter(loader))["image"] for _ in range(2))
+    crops.set_epoch(1)
+    assert not first.equal(second) and next(iter(loader))["image"].equal(second)
+
+
+def test_time_is_no_channel_and_a_threshold_is_no_percentage():
+    path = volume("a", np.ones((3, 9, 9, 9)))
+    with h5py.File("a.h5", "r+") as file:
+        file["main"].attrs["axes"] = "TZYX"
+    for options, message in (({}, "channel_axis"), ({"foreground_threshold": 10}, "from 0 to 1")):
+        with pytest.raises(H5pressError, match=message):
+            LazyH5VolumeDataset(path, path, **options)

@@ -75,7 +75,9 @@ class Recipe(BaseModel):
     root: PathText | None = _option("The folder where a table's paths start, if not the table's own.")
     key: str | None = _option("The table column that identifies a row, for `diff`, `seed` and `split`.")
     header: bool | None = _option("Whether a CSV file has a line of column names, where that cannot be told.")
-    classes: list[str] | PathText | None = _option("Fixes the class numbers: a list, a text file or another pack.")
+    classes: list[str] | dict[str, list[str]] | PathText | None = _option(
+        "Fixes the class numbers: a list, a text file, another pack, or {column: list}."
+    )
 
     size: PositiveInt | None = _option("Resize each image's shorter side to this, and crop the centre.")
     mode: Literal["RGB", "RGBA", "L", "native"] = _option("Image channels: RGB, RGBA, L (gray) or native.", "RGB")
@@ -92,8 +94,8 @@ class Recipe(BaseModel):
     tokenizer: PathText | None = _option("A Hugging Face tokenizer's name or file. Turns text into `tokens`.")
     text_column: str | None = _option("The column to tokenize, if it is not `text` or the only text column.")
     end_token: str | None = _option("A token to add at the end of each text.")
-    split: dict[str, Annotated[float, Field(gt=0, le=1)]] | None = _option(
-        "Shares of the rows to assign to splits, as name: share. The rest is `train`."
+    split: dict[str, Annotated[float, Field(gt=0, le=1)] | list[str]] | None = _option(
+        "Splits, as name: share of the rows, or name: [values of `split_by`]. The rest is `train`."
     )
     split_by: str | None = _option("Rows with the same value in this column get the same split.")
     seed: NonNegativeInt | None = _option("Seeds each row's random numbers from this and the row's key.")
@@ -160,9 +162,13 @@ class Recipe(BaseModel):
 
     @field_validator("split")
     @classmethod
-    def _check_shares(cls, split: dict[str, float] | None) -> dict[str, float] | None:
-        if split and sum(split.values()) > 1 + 1e-9:
+    def _check_shares(cls, split: dict[str, Any] | None) -> dict[str, Any] | None:
+        given = (split or {}).values()
+        listed = [value for values in given if isinstance(values, list) for value in set(values)]
+        if sum(share for share in given if isinstance(share, float)) > 1 + 1e-9:
             raise ValueError("the shares add up to more than 1")
+        if len(set(listed)) < len(listed):
+            raise ValueError("a value can be listed in one split only")
         return split
 
     @field_validator("encoding")
@@ -210,6 +216,8 @@ class Recipe(BaseModel):
         recipe = Recipe.of(anchor_paths(options, folder), where)
         if recipe.output is None:
             raise RecipeError(f"{where}there is no output. Name the file to write, as in `output: train.h5`.")
+        if not recipe.split_by and any(isinstance(given, list) for given in (recipe.split or {}).values()):
+            raise RecipeError(f"{where}`split` lists values, so `split_by` must name their column.")
         return recipe
 
 

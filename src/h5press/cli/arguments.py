@@ -30,7 +30,7 @@ def parse_value(name: str, text: str) -> Any:
     kinds = _kinds(field.annotation) if field else set()
     if text.lstrip().startswith(("{", "[")) and kinds & {dict, list, Any}:
         return parse_yaml(text, f"--{name}")
-    if dict in kinds or (Any in kinds and "=" in text):
+    if (dict in kinds and list not in kinds) or (Any in kinds and "=" in text):
         pairs = [pair.partition("=") for pair in text.split(",")]
         if not all(equals for _, equals, _ in pairs):
             raise RecipeError(f"--{name.replace('_', '-')} takes name=value pairs, as in a=1,b=2, not {text!r}.")

@@ -1,20 +1,22 @@
 """Patches of volumes that stay on disk, in the manner of PyTorch Connectomics and pytorch-3dunet."""
 
 import bisect
+import fnmatch
 import math
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
 
 from h5press.errors import DataError, RecipeError
 from h5press.format.types import dtype_name_of, native_numbers
-from h5press.storage.files import Array, StrPath
+from h5press.storage.files import Array, FileRef, StrPath
 from h5press.storage.lazy_array import LazyArray
+from h5press.storage.locate import dataset_keys, natural_key, split_path, wild_part
 
 Paths = StrPath | LazyArray | Sequence[StrPath | LazyArray]
 _MOST_CHANNELS = 4
@@ -57,6 +59,8 @@ def _channel_axis(array: LazyArray, others: Sequence[LazyArray], dimensions: int
     spaces = {other.shape for other in others if other.ndim == dimensions}
     if len(labels) == array.ndim and labels.count("C") == 1:
         fitting = [labels.index("C")]
+    elif len(labels) == array.ndim and "T" in labels:
+        fitting = []  # time is not a channel unless the user says so
     elif spaces:  # with none that fits, the shapes are reported as disagreeing
         fitting = [axis for axis in range(array.ndim) if shape[:axis] + shape[axis + 1 :] in spaces] or [0]
     else:
@@ -71,8 +75,9 @@ def _channel_axis(array: LazyArray, others: Sequence[LazyArray], dimensions: int
 class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
     """Dicts of `(C, D, H, W)` arrays, or `(C, H, W)` for a 2-D `patch_size`, all cut from the same place.
 
-    Each path is a dataset, as in `vol.h5/raw`. The keys are `image`, and those of `label`, `label_aux` and `mask`
-    that have paths. In `train` mode there are `iter_num` random crops, which depend only on `seed`, the epoch and the
+    Each path is a dataset, as in `vol.h5/raw`, or several, as in `vol.h5/raw_*`. The keys are `image`, and those of
+    `label`, `label_aux` and `mask` that have paths.
+    In `train` mode there are `iter_num` random crops, which depend only on `seed`, the epoch and the
     index; each is tried up to `max_attempts` times until the share of non-zero labels reaches `foreground_threshold`.
     In `val` and `test` mode a grid with `stride` covers every voxel, and items also have `volume` and `position`.
     `transpose_axes` reorders the spatial axes first. A volume smaller than the patch is padded with zeros at its end.
@@ -111,11 +116,9 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
             raise RecipeError(f"transpose_axes {transpose} is not an order of the {dimensions} spatial axes.")
         if foreground_threshold and label_paths is None:
             raise RecipeError("`foreground_threshold` needs `label_paths`.")
-        given = {"image": image_paths, "label": label_paths, "label_aux": label_aux_paths, "mask": mask_paths}
-        arrays = {name: _open_all(paths) for name, paths in given.items() if paths is not None}
-        if len({len(found) for found in arrays.values()}) > 1 or not arrays["image"]:
-            counts = ", ".join(f"{len(found)} {name}_paths" for name, found in arrays.items())
-            raise RecipeError(f"There are {counts}. Each list needs one path for each volume.")
+        if not 0 <= foreground_threshold <= 1:
+            raise RecipeError(f"`foreground_threshold` is a share from 0 to 1, not {foreground_threshold}.")
+        arrays = _paired({"image": image_paths, "label": label_paths, "label_aux": label_aux_paths, "mask": mask_paths})
         self._volumes: list[dict[str, _Volume]] = []
         for together in zip(*arrays.values()):
             axes = [_channel_axis(array, together, dimensions, channel_axis) for array in together]
@@ -131,6 +134,7 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         self.iter_num, self.transforms, self.mode, self.seed = iter_num, transforms, mode, seed
         self.max_attempts, self.foreground_threshold = max(1, max_attempts), foreground_threshold
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # so persistent workers see it
+        self._next_epoch = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -138,6 +142,11 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.fill_(epoch)
+        self._next_epoch = epoch
+
+    def loader(self, batch_size: int = 1, **options: Any) -> DataLoader[Any]:
+        """A stock DataLoader, but each pass is a new epoch, unless the dataset's `set_epoch` says which."""
+        return _EpochLoader(self, batch_size, **options)
 
     def __len__(self) -> int:
         return self.iter_num if self.mode == "train" else int(self._grid_ends[-1])
@@ -175,9 +184,38 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         return number, corner, {"volume": number, "position": np.array(corner)}
 
 
-def _open_all(paths: Paths) -> list[LazyArray]:
-    listed = [paths] if isinstance(paths, str | os.PathLike | LazyArray) else paths
-    return [path if isinstance(path, LazyArray) else LazyArray(path) for path in listed]
+def _open_all(paths: Paths) -> tuple[list[LazyArray], list[str]]:
+    """The arrays, and what the stars in their names stand for."""
+    arrays, parts = [], []
+    for path in [paths] if isinstance(paths, str | os.PathLike | LazyArray) else paths:
+        file, key = ("", None) if isinstance(path, LazyArray) else split_path(path)
+        names = dataset_keys(FileRef.to(file)) if key and "*" in key else []
+        matches = sorted(fnmatch.filter(names, key), key=natural_key) if key else []
+        parts += [wild_part(key or "", match) for match in matches]
+        arrays += [LazyArray(file, match) for match in matches] or [
+            path if isinstance(path, LazyArray) else LazyArray(path)
+        ]
+    return arrays, parts
+
+
+def _paired(given: dict[str, Paths | None]) -> dict[str, list[LazyArray]]:
+    opened = {name: _open_all(paths) for name, paths in given.items() if paths is not None}
+    matched = [set(parts) for _, parts in opened.values() if parts]
+    if matched and (alone := set.union(*matched) - set.intersection(*matched)):
+        raise DataError(f"Some volumes have no partner: {', '.join(sorted(alone, key=natural_key)[:8])}.")
+    arrays = {name: found for name, (found, _) in opened.items()}
+    if len({len(found) for found in arrays.values()}) > 1 or not arrays["image"]:
+        counts = ", ".join(f"{len(found)} {name}_paths" for name, found in arrays.items())
+        raise RecipeError(f"There are {counts}. Each list needs one path for each volume.")
+    return arrays
+
+
+class _EpochLoader(DataLoader[Any]):
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        crops: Any = self.dataset
+        crops.set_epoch(crops._next_epoch)
+        crops._next_epoch += 1
+        return super().__iter__()
 
 
 def _grid_starts(length: int, size: int, stride: int) -> list[int]:

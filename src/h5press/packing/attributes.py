@@ -25,6 +25,7 @@ from h5press.packing.checksum import Verified
 from h5press.packing.column_types import mixed_columns
 from h5press.packing.create import column_options, h5py_options, new_file
 from h5press.packing.job import Job, Summary, timed
+from h5press.packing.splits import check_listed_values
 from h5press.sources.objects import qualified_name
 from h5press.storage.files import Array, FileRef
 from h5press.storage.publish import keep_version, prune_versions, publish, writing_hdf5
@@ -84,6 +85,15 @@ def _manifest(job: Job, verified: Verified) -> dict[str, Any]:
     }
 
 
+def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
+    for name in (job.recipe.split or {}).keys() - statistics.get("split", {}).get("counts", {}).keys():
+        advice = f" List its values, as in `split: {{{name}: [a, b]}}`." if job.recipe.split_by else ""
+        job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.{advice}")
+    rates = statistics.get("sample_rate", {})
+    if rates.get("min") != rates.get("max"):
+        job.note(f"The clips have rates from {rates['min']:,} to {rates['max']:,} Hz. `sample_rate` makes them one.")
+
+
 def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str, bytes]:
     layout, source = verified.draft.layout, job.source
     pack, scanned = Pack(FileRef.to(verified.draft.path), {}, layout.schema), layout.scanned
@@ -91,8 +101,8 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str
         name: summarise(pack, column, verified.tallies[name], source.classes.get(name))
         for name, column in layout.schema.columns.items()
     }
-    for name in (job.recipe.split or {}).keys() - statistics.get("split", {}).get("counts", {}).keys():
-        job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.")
+    check_listed_values(job.recipe, source.classes, pack)
+    _note_surprises(job, statistics)
     relative = partial(preparation.with_relative_paths, job)
     records = {
         "schema": to_json(manifest),

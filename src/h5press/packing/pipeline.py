@@ -7,6 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.packing import steps
 from h5press.packing.pieces import Group, Moved
+from h5press.packing.splits import assign_splits
 from h5press.recipe import Recipe
 from h5press.sources import code
 from h5press.sources.base import Source
@@ -111,17 +113,18 @@ class Pipeline:
         """Everything after the row transform."""
         covers, recipe = group.covers, self.recipe
         keys = np.arange(covers.start, covers.stop) if covers.ledger is None else covers.ledger["key"]
+        split = partial(assign_splits, recipe, source.classes, keys)
         try:
             if group.structure and self.tokenizer:
                 self.tokenizer(group)
             if group.structure and recipe.split:
-                steps.assign_splits(group, keys, recipe.split, recipe.split_by)
+                split(group)
             if group.structure and self.batch_transform:
                 function = self.batch_transform.build(device)
                 self.adopt_generators("batch", function)
                 self.seed("batch", int(keys[0]))
                 with _blaming(f"`batch_transform` failed on the batch that starts at {source.locate(covers.start)}"):
-                    steps.transform_batches(group, function, recipe)
+                    steps.transform_batches(group, function, recipe, split)
             if group.structure:
                 steps.cast_columns(group, self.dtypes)
             for name, fixed in (task.fixed or {}).items():

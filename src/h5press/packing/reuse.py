@@ -24,6 +24,7 @@ from h5press.packing.preparation import source_name
 from h5press.packing.spool import Spool, Spooled
 from h5press.packing.workers import IO_THREADS
 from h5press.sources.base import cut_by_size, shown_path
+from h5press.sources.classes import fixed_classes
 from h5press.sources.packs import row_bytes
 from h5press.storage.files import Array
 
@@ -116,16 +117,33 @@ def _check_same_source(job: Job, previous: Table, ledger: Array | None, current:
 
 
 def _check_classes(job: Job, previous: Table) -> None:
-    for name, before in previous.classes.items() if job.recipe.classes is None else ():
-        after = job.source.classes.get(name, before)
+    for name, before in previous.classes.items():
+        after = before if fixed_classes(job.recipe, name) else job.source.classes.get(name, before)
         for number, (old, new) in enumerate(zip(before, after)):
             if old != new:
-                line = json.dumps([*before, *(found for found in after if found not in before)], ensure_ascii=False)
+                kept = [*before, *(found for found in after if found not in before)]
+                others = job.recipe.classes if isinstance(job.recipe.classes, dict) else {}
+                line = json.dumps({**others, name: kept} if len(job.source.classes) > 1 else kept, ensure_ascii=False)
                 raise DataError(
                     f"The classes have changed, so {name} {number} would mean {new!r} instead of {old!r}, which would "
                     f"spoil trained models. To keep the numbering, add to the recipe (or pass as --classes):\n"
                     f"classes: {line}\nTo renumber, pass --exists overwrite."
                 )
+
+
+def _check_splits(job: Job, previous: Table, rule: dict[str, str], inputs: int, replaced: int) -> None:
+    """A row that comes back under another key is given its split anew."""
+    recipe, before = job.recipe, previous.manifest["rule"]
+    has_own_key = recipe.split_by or (recipe.key and before.get("`key`") == rule["`key`"])
+    if not replaced or has_own_key or not recipe.split or "`split`" not in before:
+        return
+    message = (
+        f"{replaced:,} rows have been replaced by new ones. If they were edited, moved or renamed, they may change "
+        "sides between training and validation. `key` or `split_by` can name a column that does not change."
+    )
+    if replaced > recipe.max_shrink * inputs and not recipe.dry_run:
+        raise DataError(f"{message} To go on, raise max_shrink, or pass --exists overwrite.")
+    job.note(message)
 
 
 def _reason_against(previous: Table, rule: dict[str, str]) -> str | None:
@@ -168,6 +186,8 @@ def plan_reuse(job: Job, spool: Spool, survey: Array | None, rule: dict[str, str
             stores[0] = _Store(_without_damaged(job, plan, before), None)
         if before is not None and survey is not None:
             plan.removed = int((_lookup(survey["key"], before["key"]) < 0).sum())
+            added = len(survey) - len(before) + plan.removed
+            _check_splits(job, previous, rule, len(before), min(plan.removed, added))
     if survey is None:
         plan.pieces = _by_position(spooled, job.source.length)
     elif current is not None and stores:

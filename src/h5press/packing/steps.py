@@ -1,4 +1,4 @@
-"""What is done to rows after the source gives them: the user's transforms, tokenizing, splitting and casting."""
+"""What is done to rows after the source gives them: the user's transforms, tokenizing and casting."""
 
 import inspect
 import os
@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from h5press.errors import DataError, RecipeError, is_passing, missing_extra
 from h5press.format.cells import Cells
 from h5press.format.decode import to_column, to_rows
-from h5press.format.encode import CellError, concatenate, convert, encode, from_blobs
+from h5press.format.encode import CellError, concatenate, convert, encode
 from h5press.format.structure import Structure
 from h5press.format.types import EMPTY, NULL, STR, TypeConflictError, unify
 from h5press.format.values import number_type
@@ -22,7 +21,6 @@ from h5press.recipe import Recipe, suggest
 from h5press.sources import code
 from h5press.sources.seeding import keeping_random_state, seed_everything
 from h5press.sources.table_files import find_column
-from h5press.storage.files import Array
 
 _building = threading.Lock()
 
@@ -85,7 +83,7 @@ def share_arguments(args: Mapping[str, Any], steps: list[UserStep]) -> None:
             step.args[name] = value
 
 
-def _column_named(wanted: str, group: Group, option: str) -> str:
+def column_named(wanted: str, group: Group, option: str) -> str:
     found = find_column(wanted, list(group.cells))
     if found is None:
         raise RecipeError(
@@ -94,7 +92,7 @@ def _column_named(wanted: str, group: Group, option: str) -> str:
     return found
 
 
-def _put_column(group: Group, name: str, cells: Cells, replacing: str | None = None) -> None:
+def put_column(group: Group, name: str, cells: Cells, replacing: str | None = None) -> None:
     structure = group.structure
     assert structure is not None
     if structure.kind == "leaf" and replacing:
@@ -116,6 +114,8 @@ class Tokenizer:
         except ImportError:
             raise missing_extra("`tokenizer`", "text") from None
         path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
+        if path.endswith(".json") and not os.path.isfile(path):
+            raise RecipeError(f"The tokenizer file {path} does not exist.")
         load = tokenizers.Tokenizer.from_file if os.path.isfile(path) else tokenizers.Tokenizer.from_pretrained
         try:
             self.model = load(path)
@@ -136,7 +136,7 @@ class Tokenizer:
 
     def _text_column(self, group: Group) -> str:
         if self._column or find_column("text", list(group.cells)):
-            return _column_named(self._column or "text", group, "text_column")
+            return column_named(self._column or "text", group, "text_column")
         texts = [name for name, cells in group.cells.items() if cells.type in (STR, NULL)]
         if len(texts) != 1:
             raise RecipeError(f"Say which column to tokenize, with `text_column`: {', '.join(texts or group.cells)}.")
@@ -150,26 +150,12 @@ class Tokenizer:
                 raise CellError(row, f"column {name!r} holds a {type(text).__name__}, not text to tokenize")
         encoded = self.model.encode_batch_fast([text or "" for text in texts])
         tokens = [np.array(found.ids + self._end, self._type.dtype) for found in encoded]
-        _put_column(group, "tokens", encode([None if t is None else ids for t, ids in zip(texts, tokens)]), name)
+        put_column(group, "tokens", encode([None if t is None else ids for t, ids in zip(texts, tokens)]), name)
 
 
-def assign_splits(group: Group, keys: Array, shares: dict[str, float], by: str | None) -> None:
-    """A row's split depends on its own key or value alone, so it never changes as the data grows."""
-    if by:
-        values = to_rows(group.cells[_column_named(by, group, "split_by")])
-        plain = [value.tolist() if hasattr(value, "tolist") else value for value in values]
-        whole = [int(value) if isinstance(value, float) and value.is_integer() else value for value in plain]
-        texts = [str(value).encode("utf-8", "surrogatepass") for value in whole]
-    else:
-        texts = [key.to_bytes(8) for key in np.repeat(keys, group.covers.rows_each()).tolist()]
-    points = np.array(list(map(xxh3_64_intdigest, texts)), np.uint64) / 2.0**64
-    held_out = {name: shares[name] for name in sorted(shares) if name != "train"}
-    names = [name.encode() for name in (*held_out, "train")]
-    chosen = np.searchsorted(np.cumsum(list(held_out.values())), points, "right")
-    _put_column(group, "split", from_blobs(STR, [names[number] for number in chosen.tolist()]))
-
-
-def transform_batches(group: Group, function: Callable[[Any], Any], recipe: Recipe) -> None:
+def transform_batches(
+    group: Group, function: Callable[[Any], Any], recipe: Recipe, split: Callable[[Group], None]
+) -> None:
     batch_size = recipe.batch_size
     assert group.structure is not None
     count, outputs, structure = group.covers.rows, list[list[Cells]](), None
@@ -197,9 +183,9 @@ def transform_batches(group: Group, function: Callable[[Any], Any], recipe: Reci
         group.covers.counts[0] = rows
     if splits and rows and "split" not in group.cells:
         if recipe.split and recipe.split_by in group.cells:  # which is right even if the rows have been reordered
-            assign_splits(group, np.empty(0), recipe.split, recipe.split_by)
+            split(group)
         elif rows == count and structure.kind == "dict":
-            _put_column(group, "split", splits)
+            put_column(group, "split", splits)
         elif recipe.split:
             raise RecipeError("`batch_transform` must pass the column 'split' on, since it changes the rows.")
 
@@ -217,7 +203,7 @@ def dtype_name(dtype: Any) -> str:
 def cast_columns(group: Group, dtypes: dict[str, str]) -> None:
     """Floats may round. Nothing may overflow, and integers may not change."""
     for wanted, dtype in dtypes.items():
-        name = _column_named(wanted, group, "dtypes")
+        name = column_named(wanted, group, "dtypes")
         cells = group.cells[name]
         try:
             found = unify(cells.types_seen())

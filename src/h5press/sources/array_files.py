@@ -213,7 +213,8 @@ class SliceFolder(_Planes):
         first = self._read_slice(self._paths[0])
         if first.ndim > 3 or (first.ndim == 3 and first.shape[2] > 4):
             raise DataError(
-                f"{shown_path(self._paths[0])} is a stack of shape {first.shape}, not a slice. Name each stack."
+                f"{shown_path(self._paths[0])} is a stack of shape {first.shape}, not a slice. "
+                f"For a volume from each stack, give a glob, as in {Path(folder).name}/*.tif."
             )
         _check_numbering(self._paths)
         super().__init__((len(names), *first.shape), first.dtype, first.ndim)

@@ -9,6 +9,7 @@ import h5py
 
 from h5press.errors import DataError, RecipeError
 from h5press.format.opening import open_pack
+from h5press.recipe import Recipe
 
 
 def class_name(text: object) -> str:
@@ -16,10 +17,13 @@ def class_name(text: object) -> str:
     return unicodedata.normalize("NFC", str(text).strip())
 
 
-def number_classes(
-    found: Collection[str], fixed: list[str] | str | None, column: str, numeric: bool = False
-) -> list[str]:
-    """The class list: `fixed` if it is given, else the names found, sorted."""
+def fixed_classes(recipe: Recipe, column: str) -> list[str] | str | None:
+    return recipe.classes.get(column) if isinstance(recipe.classes, dict) else recipe.classes
+
+
+def number_classes(found: Collection[str], recipe: Recipe, column: str, numeric: bool = False) -> list[str]:
+    """The class list: the recipe's if it has one, else the names found, sorted."""
+    fixed = fixed_classes(recipe, column)
     if fixed is None:
         spellings: dict[str, str] = {}
         for name in sorted(found):

@@ -85,7 +85,7 @@ class Folder(MediaSource):
         labels = {folder: class_name(names[depth]) for folder, names in parts.items() if len(names) > depth}
         places: dict[str, dict[str, Any]] = {folder: {} for folder in parts}
         if labels:
-            self.classes["label"] = number_classes(set(labels.values()), self.recipe.classes, "label")
+            self.classes["label"] = number_classes(set(labels.values()), self.recipe, "label")
             numbers = {name: number for number, name in enumerate(self.classes["label"])}
         for folder, place in places.items():
             if labels:

@@ -23,12 +23,12 @@ from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
 from h5press.storage.files import FileRef
 from h5press.storage.lazy_array import LazyArray
-from h5press.storage.locate import dataset_keys, expand_glob, natural_key, split_path
+from h5press.storage.locate import dataset_keys, expand_glob, natural_key, split_path, wild_part
 
 
 def open_path(recipe: Recipe, scratch: Path) -> Source:
     if recipe.arrays:
-        arrays = {name: _open_volume(path, scratch) for name, path in recipe.arrays.items()}
+        arrays = {name: _open_volume(path, scratch) for name, path in _expanded(recipe.arrays).items()}
         return Volumes(arrays, next(iter(recipe.arrays.values())))
     path = recipe.source
     if path is None:
@@ -107,6 +107,19 @@ def _open_hdf5(file: FileRef, key: str | None, recipe: Recipe) -> Source:
     return source
 
 
+def _expanded(arrays: dict[str, str]) -> dict[str, str]:
+    """A glob gives a volume for each file, named after the part that its wildcards stand for."""
+    paths: list[tuple[str, str]] = []
+    for name, path in arrays.items():
+        matches = [] if os.path.exists(path) else expand_glob(path)
+        paths += [(f"{name}_{wild_part(path, match)}", match) for match in matches] or [(name, path)]
+    named = dict(paths)
+    for name, path in paths:
+        if (other := named[name]) != path:
+            raise RecipeError(f"{shown_path(path)} and {shown_path(other)} would both be the array {name!r}.")
+    return named
+
+
 def _open_volume(path: str, scratch: Path) -> Any:
     if os.path.isdir(path):
         return SliceFolder(path, [name for name in list_files(path, None) if suffix_of(name) in images.SUFFIXES])
@@ -132,6 +145,8 @@ def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
         "split_by": ("`split`", bool(recipe.split)),
         "source": ("a recipe without `arrays`", not recipe.arrays),
     }
+    for column in recipe.classes.keys() - source.classes.keys() if isinstance(recipe.classes, dict) else ():
+        raise RecipeError(f"`classes` names {column!r}, which is no class column.{suggest(column, [*source.classes])}")
     for names, (what, holds) in applies.items():
         for name in names.split():
             if not holds and getattr(recipe, name) != Recipe.model_fields[name].default:

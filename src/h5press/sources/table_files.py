@@ -178,7 +178,7 @@ class JsonLinesReader(TableReader):
                 return row
             cause = f"it is a JSON {type(row).__name__}"
         except (ValueError, RecursionError) as error:
-            cause = f"it is not valid JSON ({getattr(error, 'msg', error)})"
+            cause = f"it is not valid JSON ({str(error).replace(': line 1 ', ': ').partition(' (char ')[0]})"
         errors[position] = f"{cause}. JSON Lines has one {{...}} object on each line, and nothing else"
         return {}
 

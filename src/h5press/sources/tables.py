@@ -53,7 +53,7 @@ class TableSource(MediaSource):
         self._settle_columns()
         self._numbers: dict[str, dict[str, int]] = {}
         for name, found in labels.items():
-            classes = self.classes[name] = number_classes(set(found) - {""}, recipe.classes, name, numeric=True)
+            classes = self.classes[name] = number_classes(set(found) - {""}, recipe, name, numeric=True)
             numbers = self._numbers[name] = {label: number for number, label in enumerate(classes)}
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
         self._inputs: Inputs | None = Inputs(_numbered_repeats(keys), facts)

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -41,6 +42,12 @@ def expand_glob(pattern: str) -> list[str]:
         folder = os.path.dirname(folder)
     matches = glob.glob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True)
     return sorted(filter(os.path.isfile, (os.path.join(folder, match) for match in matches)), key=natural_key)
+
+
+def wild_part(pattern: str, match: str) -> str:
+    """What the stars of a pattern stand for, as one name."""
+    before, after = pattern.partition("*")[0], pattern.rpartition("*")[2]
+    return (match.removeprefix(before).removesuffix(after) if "*" in pattern else Path(match).stem).replace("/", "_")
 
 
 def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
