@@ -29,7 +29,7 @@ class _Arrays:
         self._type, self._dtype = value_type, np.dtype(value_type.dtype)
         self._class: Any = sys.modules["torch"].Tensor if value_type.leaf == "tensor" else np.ndarray
         self.ready_dtype = self._dtype if self._class is np.ndarray else None
-        self.sizes: list[int] = []  # the shapes, end to end
+        self.sizes: list[int] = []  # the shapes, end to end, where the blobs do not give them
         self.blobs: list[bytes] = []
 
     def as_array(self, value: Any) -> Any:
@@ -41,11 +41,12 @@ class _Arrays:
         return array
 
     def first(self, count: int) -> Cells:
-        ndim = self._type.ndim
-        sizes, values = self.sizes[: count * ndim], np.frombuffer(b"".join(self.blobs[:count]), self._dtype)
+        ndim, blobs = self._type.ndim, self.blobs[:count]
+        sizes, unit = (list(map(len, blobs)), self._dtype.itemsize) if ndim == 1 else (self.sizes[: count * ndim], 1)
+        values = np.frombuffer(b"".join(blobs), self._dtype)
         if sizes == sizes[:ndim] * count:
-            return Cells(self._type, count, values, tuple(sizes[:ndim]))
-        return Cells(self._type, count, values, np.fromiter(sizes, np.int64, len(sizes)).reshape(count, ndim))
+            return Cells(self._type, count, values, tuple(size // unit for size in sizes[:ndim]))
+        return Cells(self._type, count, values, np.fromiter(sizes, np.int64, len(sizes)).reshape(count, ndim) // unit)
 
 
 def _is_dense(value_type: ValueType) -> bool:
@@ -93,7 +94,8 @@ class UsualRows:
                     value = item[key]
                     if type(value) is not ndarray or value.dtype is not dtype or value.ndim != ndim:
                         value = column.as_array(value)
-                    sizes += value.shape
+                    if ndim > 1:
+                        sizes += value.shape
                     blobs.append(value.tobytes())
                 if has_plain:
                     values += pick(item)
