@@ -169,10 +169,15 @@ def test_a_script_with_no_main_guard_on_the_paths_that_macos_takes():
     Path("script.py").write_text(
         "import os, sys, h5press, torch, h5press.packing.workers\n"
         "for name in 'sched_getaffinity RWF_NOWAIT posix_fadvise copy_file_range'.split(): vars(os).pop(name, None)\n"
+        "import fcntl, mmap; del fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK, mmap.MADV_REMOVE\n"
         "sys.platform = 'darwin'\n"
         "print('ran', flush=True)\n"
         "ds = h5press.pack_to_hdf(range(99), 'out.h5', lambda row: (2 * row, os.getpid()), num_workers=2)\n"
         "assert ds[[98, 1], '0'].tolist() == [196, 2] and os.getpid() not in ds['1']\n"
+        "for last in range(4):\n"
+        "    rows = [torch.ones(2**19).half(), *[torch.ones(2**19) * last] * 5][last % 2 :]\n"
+        "    ds = h5press.pack_to_hdf(iter(rows), 'large.h5', exists='update', keep=1)\n"
+        "    assert ds[-1].equal(rows[-1]) and h5press.verify('large.h5').ok\n"
     )
     assert (
         subprocess.run([sys.executable, "script.py"], check=True, stdout=subprocess.PIPE, text=True).stdout == "ran\n"

@@ -1,12 +1,12 @@
 """Stage 3: writes the HDF5 skeleton, and notes where each dataset's bytes go."""
 
-import errno
 import math
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from h5press.packing.job import Job, stage
 from h5press.packing.lead import LEAD_OFFSET, PAGE
 from h5press.packing.spool import new_name
 from h5press.recipe import suggest
-from h5press.sources.base import PIECE_BYTES, Volume
+from h5press.sources.base import Volume
 from h5press.sources.volumes import CHUNK_SIDE
 from h5press.storage.codecs import Filter, filter_options, filters_of
 from h5press.storage.files import read_exactly, write_exactly
@@ -164,29 +164,17 @@ def _lead_column(layout: Layout) -> Column | None:
     return column if all(place == (name, LEAD_OFFSET + start) for place, start in moved) else None
 
 
-def _build_around(lead: Path, end: int, skeleton: Path) -> Path:
-    """Makes the lead file the draft: it gets all of the skeleton but its holes and the first dataset, up to `end`."""
+def _build_around(lead: Path, skeleton: Path, datasets: list[tuple[int, int]]) -> Path:
+    """Makes the lead file the draft. It keeps its dataset, and gets all that the skeleton has between datasets."""
     with skeleton.open("rb", buffering=0) as source, lead.open("r+b", buffering=0) as target:
         size = source.seek(0, os.SEEK_END)
-        target.truncate(end)
+        edges = [0, *chain.from_iterable(sorted(datasets)), size]
+        target.truncate(dict(datasets)[LEAD_OFFSET])
         target.truncate(size)
-        for start, stop in [(0, LEAD_OFFSET), *_extents(source.fileno(), end)]:
-            for at in range(start, stop, PIECE_BYTES):
-                data = read_exactly(source.fileno(), at, min(PIECE_BYTES, stop - at), skeleton)
-                write_exactly(target.fileno(), at, data)
+        for start, stop in zip(edges[::2], edges[1::2]):
+            write_exactly(target.fileno(), start, read_exactly(source.fileno(), start, stop - start, skeleton))
     skeleton.unlink()
     return lead
-
-
-def _extents(descriptor: int, position: int) -> Iterator[tuple[int, int]]:
-    try:
-        while True:
-            start = os.lseek(descriptor, position, os.SEEK_DATA)
-            position = os.lseek(descriptor, start, os.SEEK_HOLE)
-            yield start, position
-    except OSError as error:
-        if error.errno != errno.ENXIO:  # which means that there is no more data
-            raise
 
 
 @stage("create")
@@ -212,7 +200,13 @@ def create(job: Job, layout: Layout) -> Draft:
                     with suppress(TypeError):
                         file[schema.columns[name].path].attrs[key] = value
     if lead and targets[lead.name]["values"].offset == LEAD_OFFSET:
-        path = _build_around(layout.scanned.spool.lead, LEAD_OFFSET + lead.streams["values"].nbytes, path)
+        datasets = [
+            (offset, offset + stream.nbytes)
+            for name, column in schema.columns.items()
+            for role, stream in column.streams.items()
+            if (offset := targets[name][role].offset)
+        ]
+        path = _build_around(layout.scanned.spool.lead, path, datasets)
     places: dict[str, dict[str, int]] = {}
     for name, parts in layout.parts.items():
         for part in parts:

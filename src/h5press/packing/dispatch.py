@@ -23,7 +23,7 @@ from h5press.sources.base import PIECE_BYTES
 from h5press.storage.files import Array
 
 ENDLESS = 2**62
-# Rows this cheap are usually in memory, and a forked worker would spend as long spooling the pages that it touches.
+# Rows this cheap are usually in memory, and a forked worker would spend as long copying the pages that it touches.
 _CHEAP_SECONDS, _CHEAP_COLUMN_SECONDS = 8e-6, 3e-7
 _TASK_SECONDS, _SMALL_TASK_SECONDS, _PROBE_SECONDS = 0.5, 0.03, 0.01
 

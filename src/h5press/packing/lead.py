@@ -1,7 +1,7 @@
 """Moves the largest column to its place in the file while the scan is still running.
 
 Its place is known early because it is allocated first, so its bytes depend only on the rows before them. The disk then
-works while rows are evaluated, and the spool stays small enough never to reach it.
+works while rows are evaluated, and that column never takes room in the spool for long.
 """
 
 from collections import deque

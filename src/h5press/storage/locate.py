@@ -156,23 +156,25 @@ class PlainFinder:
 
     def __init__(self, ref: FileRef) -> None:
         self._ref = ref
-        self._groups: dict[str, Any] = {"": ref.open().h5.id}
+        self._links: dict[str, Any] = {}
         self._last_type: Any = None
         self._dtype: np.dtype[Any] | None = None
 
-    def _open(self, key: str) -> Any:
+    def _holder(self, key: str) -> tuple[Any, bytes] | None:
+        """The group that holds an object by a hard link, and its name there."""
         folder, _, name = key.rpartition("/")
-        group = self._groups.get(folder) or self._groups.setdefault(folder, self._open(folder))
-        encoded = name.encode()
-        if not isinstance(group, h5py.h5g.GroupID) or group.links.get_info(encoded).type != h5py.h5l.TYPE_HARD:
-            return None
-        return h5py.h5o.open(group, encoded)
+        if folder not in self._links:
+            above = self._holder(folder) if folder else (self._ref.open().h5.id, b"/")
+            group = above and h5py.h5g.open(*above)
+            self._links[folder] = group and (group, group.links.get_info)
+        found, encoded = self._links[folder], name.encode()
+        return (found[0], encoded) if found and found[1](encoded).type == h5py.h5l.TYPE_HARD else None
 
     def layout(self, key: str) -> Layout | None:
         with suppress(KeyError, RuntimeError, ValueError, TypeError):  # the general way says what is wrong
-            dataset = self._open(key.strip("/"))
-            if not isinstance(dataset, h5py.h5d.DatasetID):
+            if (holder := self._holder(key.strip("/"))) is None:
                 return None
+            dataset = h5py.h5d.open(*holder)
             stored_type, shape, offset = dataset.get_type(), dataset.shape, dataset.get_offset()
             if self._last_type is None or not stored_type.equal(self._last_type):
                 self._dtype = stored_type.dtype if is_stored_as(stored_type, stored_type.dtype) else None
