@@ -32,7 +32,7 @@ def pack(output, **options):
     return api.run_stages(recipe, api.Live(transform=doubled))
 
 
-def victim(compression):
+def victim(compression, exists):
     """Says when each stage starts."""
 
     def announced(name, stage, *arguments):
@@ -41,7 +41,7 @@ def victim(compression):
 
     for name in STAGES:
         setattr(api, name, partial(announced, name, getattr(api, name)))
-    pack("out.h5", compression=compression or None)
+    pack("out.h5", compression=compression or None, exists=exists)
     print("done", flush=True)
 
 
@@ -59,7 +59,7 @@ def main(wanted):
         old, stage, compression = summary.digest, STAGES[kills.total() % 6], chooser.choice(["", "", "lz4"])
         edit(chooser.sample(range(120), 40))
         with subprocess.Popen(
-            [sys.executable, __file__, "victim", compression],
+            [sys.executable, __file__, "victim", compression, chooser.choice(["update", "overwrite"])],
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
@@ -79,7 +79,7 @@ def main(wanted):
         )
         clean, found = pack("clean.h5", exists="overwrite").digest, h5press.verify("out.h5")
         assert found.ok and found.digest in (old, clean)
-        summary = pack("out.h5")
+        summary = pack("out.h5", exists=chooser.choice(["update", "overwrite"]))
         assert summary.digest == clean and h5press.verify("out.h5").ok and not Path(".out.h5.work").exists()
         if target is not parent or "done" not in later:
             kills[later[-1] if later and target is parent else stage, "parent" if target is parent else "worker"] += 1
@@ -92,7 +92,7 @@ def summary_seconds(summary, stage):
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["victim"]:
-        victim(sys.argv[2])
+        victim(*sys.argv[2:])
     else:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
