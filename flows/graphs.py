@@ -1,8 +1,6 @@
 """The graphs. A flow's body names its tasks and nothing else."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Flow
@@ -11,7 +9,7 @@ from prefect.runtime import flow_run
 
 from h5press.api.verify import Verification
 from h5press.errors import CancelledError
-from h5press.flows.notifications import notify_failure, print_outcome
+from h5press.flows.notifications import dataset_name, notify_failure, print_outcome
 from h5press.flows.runs import flow_job
 from h5press.flows.server import connected
 from h5press.packing.job import Summary
@@ -33,25 +31,16 @@ class _SelfServingFlow(Flow[P, R]):
                 raise CancelledError(str(abort)) from None
 
 
-def _run_name() -> str:
-    """The dataset's name. Prefect refuses some characters in one."""
-    given = flow_run.parameters["recipe"]
-    options = given.given() if isinstance(given, Recipe) else given
-    with suppress(ValueError, OSError):  # the run itself reports a recipe that cannot be read
-        options = Recipe.of(options).resolved().given()
-    name = Path(options.get("output") or options.get("file") or "pack").stem
-    return "".join(c if c.isprintable() and c not in "/%&><{}" else "_" for c in name)
-
-
 def _flow(function: Callable[P, R]) -> Flow[P, R]:
     return _SelfServingFlow(
         function,
         name=f"h5press-{function.__name__}",
-        flow_run_name=_run_name,
+        flow_run_name=lambda: dataset_name(flow_run.parameters),
         persist_result=False,
         on_completion=[print_outcome],
         on_failure=[print_outcome, notify_failure],
-        on_crashed=[notify_failure],
+        on_crashed=[print_outcome, notify_failure],
+        on_cancellation=[print_outcome],
     )
 
 

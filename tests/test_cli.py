@@ -112,6 +112,11 @@ def test_flags_take_mappings_and_lists():
     }
 
 
+def test_a_flags_pairs_can_hold_lists():
+    arguments = build_parser().parse_args(["pack", "a", "b", "--split", "val=[a,b],test=0.5", "--classes", "who=[a,b]"])
+    assert given_options(arguments) == {"split": {"val": ["a", "b"], "test": 0.5}, "classes": {"who": ["a", "b"]}}
+
+
 def test_a_recipes_paths_start_at_its_folder():
     os.mkdir("project")
     text = "\ufeffSource: data.py:rows\r\noutput: ../out.h5\ntransform: package.module:f\nclasses: [no, 007, 3]\nsize:\nmax-errors: 5%\ndecode: yes\n"

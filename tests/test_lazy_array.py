@@ -268,3 +268,18 @@ def test_a_name_that_is_not_utf8_does_not_hide_the_others():
     with h5py.File("a.h5", "w") as file:
         file["a"] = file[b"temp\xb0C"] = np.arange(3)
     assert HDFDataset("a.h5")["a"].tolist() == [0, 1, 2]
+
+
+def test_a_virtual_dataset_within_one_file_stays_on_its_version():
+    def write(value):
+        with h5py.File("new.h5", "w") as file:
+            file["source"], layout = np.full(4, value), h5py.VirtualLayout((4,), int)
+            layout[:] = h5py.VirtualSource(".", "source", (4,))
+            file.create_virtual_dataset("virtual", layout)
+        os.replace("new.h5", "a.h5")
+
+    write(1)
+    array = LazyArray("a.h5/virtual")
+    assert array[0] == 1
+    write(2)
+    assert (array[0], LazyArray("a.h5/virtual")[0]) == (1, 2)

@@ -385,6 +385,7 @@ def test_an_update_stops_before_it_deals_the_splits_anew():
     assert update("t.csv", "id.h5", split={"val": 0.3}, key="id")["split"] == sides[1]
     write(2)
     assert "2 rows have been replaced" in update("t.csv", "None.h5", split={"val": 0.3}).summary.notes[0]
+    assert "dealt to the splits anew" in update("t.csv", "None.h5", split={"val": 0.3}, key="id").summary.notes[1]
 
 
 def test_the_advice_for_a_new_class_works_with_two_class_columns():

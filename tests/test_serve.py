@@ -149,6 +149,7 @@ def test_a_run_that_is_stopped(served, how, state, message):
         assert trigger.wait(60) == 1
     assert message in Path("log").read_text() and list(served.folder.glob(".slow.h5.work/spool/*.head"))
     wait_for(lambda: runs_of(served.api, "slow")[0]["state_type"] == state)
+    wait_for(lambda: f"slow {state.capitalize()[:6]}" in (served.folder / "log").read_text(), 20)
 
 
 def test_a_schedule_fires_twice_and_picks_up_a_new_file_and_new_code(served):

@@ -118,3 +118,11 @@ def test_time_is_no_channel_and_a_threshold_is_no_percentage():
     for options, message in (({}, "channel_axis"), ({"foreground_threshold": 10}, "from 0 to 1")):
         with pytest.raises(H5pressError, match=message):
             LazyH5VolumeDataset(path, path, **options)
+
+
+def test_globs_pair_by_what_the_star_stands_for():
+    with h5py.File("a.h5", "w") as file:
+        for number, name in enumerate(["cell", "cell_new"]):
+            file[f"{name}_raw"] = file[f"{name}_label"] = np.full((2, 2, 2), number)
+    grid = LazyH5VolumeDataset("a.h5/*_raw", "a.h5/*_label", patch_size=(2, 2, 2), mode="test")
+    assert [(item["image"].max(), item["label"].max()) for item in grid] == [(0, 0), (1, 1)]

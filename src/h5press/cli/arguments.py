@@ -1,6 +1,7 @@
 """The command line's grammar. The flags of `pack` come from the recipe's fields."""
 
 import argparse
+import re
 import typing
 from typing import Any
 
@@ -30,8 +31,8 @@ def parse_value(name: str, text: str) -> Any:
     kinds = _kinds(field.annotation) if field else set()
     if text.lstrip().startswith(("{", "[")) and kinds & {dict, list, Any}:
         return parse_yaml(text, f"--{name}")
-    if (dict in kinds and list not in kinds) or (Any in kinds and "=" in text):
-        pairs = [pair.partition("=") for pair in text.split(",")]
+    if (dict in kinds and (list not in kinds or "=[" in text)) or (Any in kinds and "=" in text):
+        pairs = [pair.partition("=") for pair in re.split(r",(?![^\[=]*\])", text)]
         if not all(equals for _, equals, _ in pairs):
             raise RecipeError(f"--{name.replace('_', '-')} takes name=value pairs, as in a=1,b=2, not {text!r}.")
         return {key.strip(): parse_yaml(value, f"--{name}") for key, _, value in pairs}

@@ -212,3 +212,4 @@ class Loader(DataLoader[Any]):
             )
         self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False
         self._start = self._position = state["position"]
+        self._requests.named_epoch = None

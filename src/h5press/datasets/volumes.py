@@ -189,12 +189,13 @@ def _open_all(paths: Paths) -> tuple[list[LazyArray], list[str]]:
     arrays, parts = [], []
     for path in [paths] if isinstance(paths, str | os.PathLike | LazyArray) else paths:
         file, key = ("", None) if isinstance(path, LazyArray) else split_path(path)
-        names = dataset_keys(FileRef.to(file)) if key and "*" in key else []
-        matches = sorted(fnmatch.filter(names, key), key=natural_key) if key else []
-        parts += [wild_part(key or "", match) for match in matches]
-        arrays += [LazyArray(file, match) for match in matches] or [
-            path if isinstance(path, LazyArray) else LazyArray(path)
-        ]
+        names = fnmatch.filter(dataset_keys(FileRef.to(file)), key) if key and "*" in key else []
+        matches = {wild_part(key or "", name): name for name in names}
+        for part in sorted(matches, key=natural_key):
+            parts.append(part)
+            arrays.append(LazyArray(file, matches[part]))
+        if not matches:
+            arrays.append(path if isinstance(path, LazyArray) else LazyArray(path))
     return arrays, parts
 
 
@@ -203,6 +204,8 @@ def _paired(given: dict[str, Paths | None]) -> dict[str, list[LazyArray]]:
     matched = [set(parts) for _, parts in opened.values() if parts]
     if matched and (alone := set.union(*matched) - set.intersection(*matched)):
         raise DataError(f"Some volumes have no partner: {', '.join(sorted(alone, key=natural_key)[:8])}.")
+    if len({tuple(parts) for _, parts in opened.values() if parts}) > 1:
+        raise DataError("The lists of paths give their volumes in different orders. Put them in one order.")
     arrays = {name: found for name, (found, _) in opened.items()}
     if len({len(found) for found in arrays.values()}) > 1 or not arrays["image"]:
         counts = ", ".join(f"{len(found)} {name}_paths" for name, found in arrays.items())

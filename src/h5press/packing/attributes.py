@@ -101,7 +101,7 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str
         name: summarise(pack, column, verified.tallies[name], source.classes.get(name))
         for name, column in layout.schema.columns.items()
     }
-    check_listed_values(job.recipe, source.classes, pack)
+    check_listed_values(job.recipe, source.classes, None if job.pipeline.batch_transform else pack)
     _note_surprises(job, statistics)
     relative = partial(preparation.with_relative_paths, job)
     records = {

@@ -134,16 +134,18 @@ def _check_classes(job: Job, previous: Table) -> None:
 def _check_splits(job: Job, previous: Table, rule: dict[str, str], inputs: int, replaced: int) -> None:
     """A row that comes back under another key is given its split anew."""
     recipe, before = job.recipe, previous.manifest["rule"]
-    has_own_key = recipe.split_by or (recipe.key and before.get("`key`") == rule["`key`"])
-    if not replaced or has_own_key or not recipe.split or "`split`" not in before:
+    if not recipe.split or "`split`" not in before:
         return
-    message = (
-        f"{replaced:,} rows have been replaced by new ones. If they were edited, moved or renamed, they may change "
-        "sides between training and validation. `key` or `split_by` can name a column that does not change."
-    )
-    if replaced > recipe.max_shrink * inputs and not recipe.dry_run:
-        raise DataError(f"{message} To go on, raise max_shrink, or pass --exists overwrite.")
-    job.note(message)
+    if any(before.get(name) != rule.get(name) for name in ("`split_by`", *["`key`"] * (not recipe.split_by))):
+        job.note("`key` or `split_by` has changed, so the rows are dealt to the splits anew.")
+    elif replaced and not (recipe.split_by or recipe.key):
+        message = (
+            f"{replaced:,} rows have been replaced by new ones. If they were edited, moved or renamed, they may change "
+            "sides between training and validation. `key` or `split_by` would deal them once more, and then hold them."
+        )
+        if replaced > recipe.max_shrink * inputs and not recipe.dry_run:
+            raise DataError(f"{message} To go on without, raise max_shrink, or pass --exists overwrite.")
+        job.note(message)
 
 
 def _reason_against(previous: Table, rule: dict[str, str]) -> str | None:

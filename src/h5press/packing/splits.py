@@ -51,14 +51,15 @@ def assign_splits(recipe: Recipe, classes: dict[str, list[str]], keys: Array, gr
     put_column(group, "split", from_blobs(STR, list(map(str.encode, chosen))))
 
 
-def check_listed_values(recipe: Recipe, classes: dict[str, list[str]], pack: Pack) -> None:
-    """A mistyped one would leave its rows in training."""
-    listed, column = _listed(recipe), find_column(recipe.split_by or "", list(pack.schema.columns))
-    if listed and column:
-        found: set[str] = set()
-        for rows in row_blocks(pack.schema.columns[column]):
-            found.update(_as_typed(_as_texts(pack.read([column], rows)[0]), classes.get(column)))
-        for value in sorted(listed.keys() - found):
-            raise RecipeError(
-                f"`split` lists {value!r}, which no row has as {column!r}.{suggest(value, sorted(found))}"
-            )
+def check_listed_values(recipe: Recipe, classes: dict[str, list[str]], pack: Pack | None) -> None:
+    """A mistyped one would leave its rows in training. `pack` is None if the column may have been changed since."""
+    listed, wanted = _listed(recipe), recipe.split_by or ""
+    if column := find_column(wanted, list(classes)):
+        found = set(classes[column])
+    elif listed and pack and (column := find_column(wanted, list(pack.schema.columns))):
+        blocks = row_blocks(pack.schema.columns[column])
+        found = {text for rows in blocks for text in _as_texts(pack.read([column], rows)[0])}
+    else:
+        return
+    for value in sorted(listed.keys() - found):
+        raise RecipeError(f"`split` lists {value!r}, which no row has as {column!r}.{suggest(value, sorted(found))}")

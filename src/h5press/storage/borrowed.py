@@ -57,10 +57,14 @@ def lenders_of(ref: FileRef, dataset: h5py.Dataset, depth: int = 0) -> Iterator[
         path = ref.path if source.file_name == "." else find_relative(ref, source.file_name)
         boxes = _boxes(source.vspace, dataset.shape)
         try:
-            deeper = list(lenders_of(*resolve(FileRef.to(path), source.dset_name), depth + 1)) if path else []
+            owner = ref if source.file_name == "." else path and FileRef.to(path)
+            deeper = list(lenders_of(*resolve(owner, source.dset_name), depth + 1)) if owner else []
         except FileError:
             path, deeper = None, []
-        yield Lender(boxes, f"{source.file_name} ({source.dset_name})", path and os.path.abspath(path), _identity(path))
+        if source.file_name != "." or path is None:  # the dataset's own file is held open
+            yield Lender(
+                boxes, f"{source.file_name} ({source.dset_name})", path and os.path.abspath(path), _identity(path)
+            )
         yield from (inner._replace(boxes=boxes) for inner in deeper)
 
 

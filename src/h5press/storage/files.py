@@ -133,8 +133,9 @@ def _ask_for_lock(descriptor: int, command: str, kind: int) -> int:
 
 
 def is_being_read(path: Path) -> bool:
-    with path.open("rb") as file:
+    with suppress(PermissionError), path.open("rb") as file:
         return _ask_for_lock(file.fileno(), "F_OFD_GETLK", fcntl.F_WRLCK) != fcntl.F_UNLCK
+    return False
 
 
 class FileRef:

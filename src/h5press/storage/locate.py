@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -46,8 +45,9 @@ def expand_glob(pattern: str) -> list[str]:
 
 def wild_part(pattern: str, match: str) -> str:
     """What the stars of a pattern stand for, as one name."""
-    before, after = pattern.partition("*")[0], pattern.rpartition("*")[2]
-    return (match.removeprefix(before).removesuffix(after) if "*" in pattern else Path(match).stem).replace("/", "_")
+    folder = os.path.commonpath([os.path.dirname(pattern), os.path.dirname(match)])  # it may have brackets of its own
+    fixed = re.split(r"[*?]|\[[^/]*?\]", pattern.removeprefix(folder))
+    return match.removeprefix(folder + fixed[0]).removesuffix(fixed[-1]).strip("/").replace("/", "_")
 
 
 def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
