@@ -91,3 +91,11 @@ def test_flipped_bits_and_truncation_anywhere(compression):
     done = subprocess.run([sys.executable, "damage.py", "17"], capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) > 300
+
+
+def test_a_chunk_that_the_index_has_lost_is_not_read_as_zeros():
+    pack({"x": np.ones((9, 4096), np.uint8)}, compression="zstd").close()
+    stored, corner = Path("out.h5").read_bytes(), np.array([5, 0, 0], "<u8").tobytes()
+    flip_byte("out.h5", stored.index(corner, stored.index(b"TREE")) + 1)
+    with pytest.raises(H5pressError, match="chunks are missing"):
+        HDFDataset("out.h5")[5]

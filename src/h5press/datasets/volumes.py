@@ -76,11 +76,11 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
     """Dicts of `(C, D, H, W)` arrays, or `(C, H, W)` for a 2-D `patch_size`, all cut from the same place.
 
     Each path is a dataset, as in `vol.h5/raw`, or several, as in `vol.h5/raw_*`. The keys are `image`, and those of
-    `label`, `label_aux` and `mask` that have paths.
-    In `train` mode there are `iter_num` random crops, which depend only on `seed`, the epoch and the
-    index; each is tried up to `max_attempts` times until the share of non-zero labels reaches `foreground_threshold`.
-    In `val` and `test` mode a grid with `stride` covers every voxel, and items also have `volume` and `position`.
-    `transpose_axes` reorders the spatial axes first. A volume smaller than the patch is padded with zeros at its end.
+    `label`, `label_aux` and `mask` that have paths. In `train` mode there are `iter_num` random crops, which depend
+    only on `seed`, the epoch and the index; each is tried up to `max_attempts` times until the share of non-zero labels
+    reaches `foreground_threshold`. In `val` and `test` mode a grid with `stride` covers every voxel, and items also
+    have `volume` and `position`. `transpose_axes` reorders the spatial axes first. A volume smaller than the patch is
+    padded with zeros at its end.
     """
 
     def __init__(
@@ -190,11 +190,10 @@ def _open_all(paths: Paths) -> tuple[list[LazyArray], list[str]]:
     for path in [paths] if isinstance(paths, str | os.PathLike | LazyArray) else paths:
         file, key = ("", None) if isinstance(path, LazyArray) else split_path(path)
         names = fnmatch.filter(dataset_keys(FileRef.to(file)), key) if key and "*" in key else []
-        matches = {wild_part(key or "", name): name for name in names}
-        for part in sorted(matches, key=natural_key):
+        for part, name in sorted(((wild_part(key or "", n), n) for n in names), key=lambda pair: natural_key(pair[0])):
             parts.append(part)
-            arrays.append(LazyArray(file, matches[part]))
-        if not matches:
+            arrays.append(LazyArray(file, name))
+        if not names:
             arrays.append(path if isinstance(path, LazyArray) else LazyArray(path))
     return arrays, parts
 

@@ -86,8 +86,9 @@ class ChunkedReader(Reader):
             raise FileError(f"{self._where} has chunks outside the file, which is truncated or damaged.")
         # A file may be set to leave the chunks at its edges unfiltered, and h5py has no way to ask.
         seems_unfiltered = (table[:, 1] == self._chunk_bytes) & (table[:, 3:] + self._chunks > self.shape).any(axis=1)
-        if (table[:, 3:] >= self.shape).any() or (self.layout.filters and seems_unfiltered.any()):
+        if self.layout.filters and seems_unfiltered.any():
             raise DoubtfulChunksError
+        table = table[(table[:, 3:] < self.shape).all(axis=1)]
         places[np.ravel_multi_index(tuple((table[:, 3:] // self._chunks).T), self._grid)] = table[:, :3]
         return places
 
