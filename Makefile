@@ -14,10 +14,10 @@ demo: $(VENV)/.ready
 test: $(VENV)/.ready
 	$(BIN)/pytest -n 2 --dist loadfile
 
-# Each lower bound in pyproject.toml, taken as a pin.
+# Each lower bound in pyproject.toml, taken as a pin. Later releases of torchwrench do not work with the lowest NumPy.
 test-lowest:
 	$(PYTHON) -m venv --clear $(LOWEST)
-	sed -n '/^dependencies/,/^test =/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(LOWEST)/pins.txt
+	sed -n -e '/^dependencies/,/^test =/p' -e '/"torchwrench/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(LOWEST)/pins.txt
 	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/pins.txt -e ".[test]" build
 	$(LOWEST)/bin/pytest -n 2 --dist loadfile
 
