@@ -60,8 +60,13 @@ def _world_size() -> int:
     return torch.distributed.get_world_size() if is_running else 1
 
 
+def has_own_items(dataset: Any, ours: type[Any]) -> bool:
+    """Whether it is a subclass with its own idea of an item, which reading whole batches would skip."""
+    return type(dataset).__getitem__ is not ours.__getitem__
+
+
 def refuse_own_items(dataset: Any, ours: type[Any]) -> None:
-    if type(dataset).__getitem__ is not ours.__getitem__:
+    if has_own_items(dataset, ours):
         raise RecipeError("loader() reads whole batches, so it would skip your __getitem__. Use a stock DataLoader.")
 
 

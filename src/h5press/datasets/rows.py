@@ -13,7 +13,7 @@ from xxhash import xxh3_64_hexdigest
 
 from h5press.datasets.batches import Batches
 from h5press.datasets.casting import CASTS, Cast
-from h5press.datasets.loader import BatchRequest, Loader, Reply, refuse_own_items
+from h5press.datasets.loader import BatchRequest, Loader, Reply, has_own_items, refuse_own_items
 from h5press.datasets.shards import Shards
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.view import View, ViewOptions
@@ -228,12 +228,8 @@ class HDFDataset(Dataset[Any]):
         row = row % length if self._rows is None else int(self._rows[row])
         return view.item(row, columns)
 
-    @property
-    def _has_own_rows(self) -> bool:
-        return type(self).__getitem__ is not HDFDataset.__getitem__
-
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if self._has_own_rows:
+        if has_own_items(self, HDFDataset):
             return [self[index] for index in indices]
         view, rows = self._view, listed_rows(indices, len(self))
         rows = np.asarray(self._through_selection(rows))
@@ -242,10 +238,9 @@ class HDFDataset(Dataset[Any]):
         return view.items(rows)
 
     def __iter__(self) -> Iterator[Any]:
+        is_own = has_own_items(self, HDFDataset)
         for block in self._blocks(_BLOCK_ROWS):
-            yield from (
-                map(self.__getitem__, block) if self._has_own_rows else self._view.items(self._stored_rows(block))
-            )
+            yield from map(self.__getitem__, block) if is_own else self._view.items(self._stored_rows(block))
 
     def _blocks(self, most_rows: int) -> Iterator[range]:
         size = max(1, min(most_rows, _BLOCK_BYTES // self._view.largest_row))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from h5press.datasets.loader import BatchRequest, Loader, Reply, refuse_own_items
+from h5press.datasets.loader import BatchRequest, Loader, Reply, has_own_items, refuse_own_items
 from h5press.datasets.shards import Shards, combined_digest
 from h5press.datasets.tensor_groups import hdf5_files, member_arrays, members
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
@@ -121,7 +121,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         return self._items(np.array([range(len(self))[operator.index(index)]]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        if type(self).__getitem__ is not WindowDataset.__getitem__:  # a subclass has its own idea of an item
+        if has_own_items(self, WindowDataset):
             return [self[index] for index in indices]
         windows = listed_rows(indices, len(self))
         return [Collated(self._batch(windows))] if goes_straight_to_default_collate() else self._items(windows)

@@ -4,7 +4,6 @@ import datetime
 import errno
 import json
 import os
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -103,7 +102,7 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str
     }
     check_listed_values(job.recipe, source.classes, None if job.pipeline.batch_transform else pack)
     _note_surprises(job, statistics)
-    relative = partial(preparation.with_relative_paths, job)
+    relative = preparation.path_shortener(job)
     records = {
         "schema": to_json(manifest),
         "checksums": to_json(verified.checksums),

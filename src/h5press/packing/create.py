@@ -191,9 +191,8 @@ def create(job: Job, layout: Layout) -> Draft:
             for role, stream in column.streams.items():
                 dataset, targets[name][role] = first.get((name, role)) or _allocate(job, file, schema, column, stream)
                 _link(file, stream.path, dataset)
-        for column in schema.columns.values():
-            if column.type.dtype == "bfloat16":
-                file[column.streams["values"].path].attrs[BFLOAT16_TAG] = True
+                if role == "values" and column.type.dtype == "bfloat16":
+                    dataset.attrs[BFLOAT16_TAG] = True
         for name, attrs in job.source.attrs.items():
             for key, value in attrs.items() if name in schema.columns and job.pipeline.is_empty else ():
                 if key not in ("DIMENSION_LIST", "REFERENCE_LIST", "CLASS"):  # these point into the other file

@@ -17,7 +17,6 @@ from h5press.packing.pieces import Group, Moved, Piece
 from h5press.packing.pipeline import Task
 from h5press.packing.spool import Spool, new_name
 from h5press.sources.base import PIECE_BYTES, Source
-from h5press.storage.buffers import keep_freed_memory
 
 _PIECE_SECONDS = 2.0
 
@@ -105,7 +104,6 @@ class _PieceWriter:
 
 
 def evaluate(handle: Handle, spool: Spool, task: Task) -> Result:
-    keep_freed_memory()
     context = handle.context()
     source, pipeline = context.source, context.pipeline
     with collecting_warnings() as messages, pipeline.running():

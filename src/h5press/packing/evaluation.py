@@ -21,6 +21,7 @@ from h5press.packing.pipeline import Pipeline, Task, bad_row
 from h5press.packing.usual_rows import Odd, UsualRows
 from h5press.sources import code
 from h5press.sources.base import SKIP, Source, own_copy
+from h5press.storage.buffers import keep_freed_memory
 
 _GROUP_BYTES, _COLUMN_BYTES, _GROUP_SECONDS = 1 << 20, 4 << 10, 0.25
 _MOST_ITEMS, _MOST_COLUMN_ROWS = 1024, 32768
@@ -65,6 +66,7 @@ class Evaluation:
     """One task's way from inputs to groups. `structure` is that of the rows as the row transform leaves them."""
 
     def __init__(self, source: Source, pipeline: Pipeline, task: Task) -> None:
+        keep_freed_memory()
         self._source, self._pipeline, self._task = source, pipeline, task
         self.structure = task.structure
         self._items = map(pickle.loads, task.items) if isinstance(task.items, list) else task.items

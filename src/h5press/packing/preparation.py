@@ -1,6 +1,7 @@
 """Before anything is evaluated: open the source, look at the existing output, and fingerprint the rule."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -80,13 +81,20 @@ def source_name(job: Job) -> str:
     return os.path.relpath(os.path.realpath(location), job.output.parent) if os.path.isabs(location) else location
 
 
-def with_relative_paths(job: Job, message: str) -> str:
-    """A message about an input, fit to be kept in a pack that others will get."""
-    for folder in (job.recipe.root, os.path.dirname(job.source.location)):
-        if folder and os.path.isabs(folder) and folder != os.sep:
-            relative = os.path.relpath(os.path.realpath(folder), job.output.parent)
-            message = message.replace(folder + os.sep, "" if relative == "." else relative + os.sep)
-    return message
+def path_shortener(job: Job) -> Callable[[str], str]:
+    """Makes a message about an input fit to be kept in a pack that others will get."""
+    relative = {
+        folder + os.sep: os.path.relpath(os.path.realpath(folder), job.output.parent)
+        for folder in (job.recipe.root, os.path.dirname(job.source.location))
+        if folder and os.path.isabs(folder) and folder != os.sep
+    }
+
+    def shorten(message: str) -> str:
+        for folder, short in relative.items():
+            message = message.replace(folder, "" if short == "." else short + os.sep)
+        return message
+
+    return shorten
 
 
 def rule_of(job: Job) -> dict[str, str]:

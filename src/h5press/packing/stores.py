@@ -8,7 +8,6 @@ from h5press.packing.evaluation import Evaluation
 from h5press.packing.pieces import Piece
 from h5press.packing.pipeline import Task
 from h5press.packing.spool import Spool
-from h5press.storage.buffers import keep_freed_memory
 
 
 class PieceReader:
@@ -48,7 +47,6 @@ class PieceReader:
 
     def evaluate(self, piece: Piece, task: Task) -> None:
         """Makes the cells of a piece that was left unevaluated. Its head alone is spooled, for a resume."""
-        keep_freed_memory()
         context = self._handle.context()
         source, pipeline = context.source, context.pipeline
         with collecting_warnings() as messages, pipeline.running():

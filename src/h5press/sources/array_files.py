@@ -249,8 +249,9 @@ def _check_numbering(paths: list[str]) -> None:
     numbers = [list(map(int, re.findall("[0-9]+", os.path.basename(path)))) for path in paths]
     counter = next((column for column in zip(*numbers) if len(set(column)) > 1), ())
     steps = np.diff(counter).tolist()
+    smallest = min(steps, default=0)
     for position, step in enumerate(steps):
-        if step <= 0 or step > min(steps) > 0:
+        if step <= 0 or step > smallest > 0:
             raise DataError(
                 f"{shown_path(paths[position])} is followed by {os.path.basename(paths[position + 1])}. Slices must be "
                 "numbered in even steps, with none missing and one file for each."
