@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shlex
 from urllib.parse import unquote, urlparse
 
@@ -46,6 +47,11 @@ _PASSING = {
     errno.ENOTCONN,
 }
 _EXHAUSTED = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+# PyTorch tells of a device's fault only in a RuntimeError's text, which may as well quote a file called cuda.jpg.
+_DEVICE_FAULT = re.compile(
+    r"\b(CUDA|HIP|NCCL|cuDNN|cuFFT|XPU|MPS backend) (error|out of memory|driver|runtime|unknown|enabled|GPUs|in forked)"
+    r"|\bCU(BLAS|DNN|SOLVER|SPARSE)_STATUS_|\bNVIDIA driver|\bcuda:[0-9]|can't allocate memory|^(?i:out of memory)\.?$"
+)
 
 
 def is_passing(error: BaseException) -> bool:
@@ -61,9 +67,9 @@ def is_machine_fault(error: BaseException) -> bool:
         return True
     if isinstance(error, OSError):
         return error.errno in _EXHAUSTED
-    # PyTorch reports device faults as RuntimeError, or a subclass, with the backend's name in the text.
-    markers = ("cuda", "cublas", "cudnn", "nccl", "hip error", "mps backend", "out of memory", "can't allocate memory")
-    return isinstance(error, RuntimeError | AssertionError) and any(word in str(error).lower() for word in markers)
+    if type(error).__name__ in ("OutOfMemoryError", "AcceleratorError"):
+        return True
+    return isinstance(error, RuntimeError | AssertionError) and bool(_DEVICE_FAULT.search(str(error)))
 
 
 def missing_extra(feature: str, extra: str) -> RecipeError:

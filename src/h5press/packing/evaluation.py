@@ -20,7 +20,8 @@ from h5press.packing.pieces import Coverage, Group, Skipped
 from h5press.packing.pipeline import Pipeline, Task, bad_row
 from h5press.packing.usual_rows import Odd, UsualRows
 from h5press.sources import code
-from h5press.sources.base import SKIP, Source, own_copy
+from h5press.sources.base import SKIP, Source
+from h5press.sources.copies import own_copy
 from h5press.storage.buffers import keep_freed_memory
 
 _GROUP_BYTES, _COLUMN_BYTES, _GROUP_SECONDS = 1 << 20, 4 << 10, 0.25

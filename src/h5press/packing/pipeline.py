@@ -22,6 +22,7 @@ from h5press.format.types import ValueType
 from h5press.packing import steps
 from h5press.packing.pieces import Group, Moved
 from h5press.packing.splits import assign_splits
+from h5press.packing.tokenizing import Tokenizer
 from h5press.recipe import Recipe
 from h5press.sources import code
 from h5press.sources.base import Source
@@ -65,7 +66,7 @@ class Pipeline:
         )
         self.user_steps = [step for step in (self.transform, self.batch_transform) if step]
         steps.share_arguments(recipe.transform_args or {}, self.user_steps)
-        self.tokenizer = steps.Tokenizer(recipe.tokenizer, recipe) if recipe.tokenizer else None
+        self.tokenizer = Tokenizer(recipe.tokenizer, recipe) if recipe.tokenizer else None
         self.dtypes = {name: steps.dtype_name(dtype) for name, dtype in (recipe.dtypes or {}).items()}
         self._home = self._process = socket.gethostname(), os.getpid()
         self._generators: dict[Any, list[Any]] = {}

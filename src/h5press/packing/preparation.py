@@ -110,7 +110,7 @@ def rule_of(job: Job) -> dict[str, str]:
         "the transform's code, or a module or library that it uses": [step.target for step in pipeline.user_steps],
         "`transform_args`": [step.args for step in pipeline.user_steps],
         "`batch_size` or `devices`": batches,
-        "the tokenizer": pipeline.tokenizer and pipeline.tokenizer.model.to_str(),
+        "the tokenizer": pipeline.tokenizer and pipeline.tokenizer.description,
         "`dtypes`": sorted(pipeline.dtypes.items()),
         "a file in `depends_on`": list(map(hash_dependency, recipe.depends_on or ())),
         **{f"`{name}`": getattr(recipe, name) for name in _ROW_OPTIONS},

@@ -1,7 +1,6 @@
 """What is done to rows after the source gives them: the user's transforms, tokenizing and casting."""
 
 import inspect
-import os
 import threading
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from h5press.errors import DataError, RecipeError, is_passing, missing_extra
+from h5press.errors import DataError, RecipeError, is_passing
 from h5press.format.cells import Cells
-from h5press.format.decode import to_column, to_rows
+from h5press.format.decode import to_column
 from h5press.format.encode import CellError, concatenate, convert, encode
 from h5press.format.structure import Structure
-from h5press.format.types import EMPTY, NULL, STR, TypeConflictError, unify
-from h5press.format.values import number_type
+from h5press.format.types import EMPTY, NULL, TypeConflictError, unify
 from h5press.packing.pieces import Group
 from h5press.recipe import Recipe, suggest
 from h5press.sources import code
@@ -105,52 +103,6 @@ def put_column(group: Group, name: str, cells: Cells, replacing: str | None = No
     added = () if replacing else (name,)
     group.structure = Structure("dict", keys + added, structure.children + (Structure(),) * len(added))
     group.cells = {column: cells if column == name else group.cells[column] for column in group.structure.names}
-
-
-class Tokenizer:
-    def __init__(self, name: str, recipe: Recipe) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise missing_extra("`tokenizer`", "text") from None
-        path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
-        if path.endswith(".json") and not os.path.isfile(path):
-            raise RecipeError(f"The tokenizer file {path} does not exist.")
-        load = tokenizers.Tokenizer.from_file if os.path.isfile(path) else tokenizers.Tokenizer.from_pretrained
-        try:
-            self.model = load(path)
-        except Exception as error:
-            if is_passing(error):
-                raise
-            raise RecipeError(
-                f"The tokenizer {name!r} is no tokenizer.json file or Hugging Face name: {error}"
-            ) from None
-        self.model.no_truncation()
-        self.model.no_padding()
-        self._column = recipe.text_column
-        self._end = [self.model.token_to_id(recipe.end_token)] if recipe.end_token else []
-        if None in self._end:
-            special = [token.content for token in self.model.get_added_tokens_decoder().values()]
-            raise RecipeError(f"{name} has no token {recipe.end_token!r}.{suggest(str(recipe.end_token), special)}")
-        self._type = number_type("array", np.min_scalar_type(max(self.model.get_vocab().values())), 1)
-
-    def _text_column(self, group: Group) -> str:
-        if self._column or find_column("text", list(group.cells)):
-            return column_named(self._column or "text", group, "text_column")
-        texts = [name for name, cells in group.cells.items() if cells.type in (STR, NULL)]
-        if len(texts) != 1:
-            raise RecipeError(f"Say which column to tokenize, with `text_column`: {', '.join(texts or group.cells)}.")
-        return texts[0]
-
-    def __call__(self, group: Group) -> None:
-        name = self._text_column(group)
-        texts = to_rows(group.cells[name])
-        for row, text in enumerate(texts):
-            if not isinstance(text, str) and text is not None:
-                raise CellError(row, f"column {name!r} holds a {type(text).__name__}, not text to tokenize")
-        encoded = self.model.encode_batch_fast([text or "" for text in texts])
-        tokens = [np.array(found.ids + self._end, self._type.dtype) for found in encoded]
-        put_column(group, "tokens", encode([None if t is None else ids for t, ids in zip(texts, tokens)]), name)
 
 
 def transform_batches(

@@ -12,7 +12,7 @@ from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.format.values import IMMUTABLE, freeze
 
-_UNCHANGING = ("scalar", "numpy", "str", "bytes")
+_UNCHANGING = ("scalar", "numpy", "str")  # not bytes, which may come as a buffer that is filled again
 
 
 class Odd(NamedTuple):

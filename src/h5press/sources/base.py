@@ -11,11 +11,10 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
-from h5press.format.values import IMMUTABLE, is_tensor
+from h5press.sources.copies import own_copy
 from h5press.storage.files import Array
 
 PIECE_BYTES = 16 << 20
-_MOST_COPIED_BYTES, _MOST_COPIED_ENTRIES = 1 << 20, 64
 
 
 class _Skip(enum.Enum):
@@ -117,23 +116,6 @@ class Source:
     def settings(self) -> Any:
         """What all rows depend on, beyond the recipe: code, library versions, inferred types."""
         return None
-
-
-def own_copy(item: Any, depth: int = 0) -> Any:
-    """For a transform, which may work in place. It would change the caller's rows, but not those that workers take.
-
-    What is large or deep is left as it is, since that is more likely to be shared between the items, and only read.
-    """
-    kind = type(item)
-    if kind is list and len(item) <= _MOST_COPIED_BYTES // 64 and IMMUTABLE.issuperset(map(type, item)):
-        return item.copy()
-    if kind in (dict, list, tuple) and (not depth or (depth < 3 and len(item) <= _MOST_COPIED_ENTRIES)):
-        values = item.values() if kind is dict else item
-        copies = [value if type(value) in IMMUTABLE else own_copy(value, depth + 1) for value in values]
-        return dict(zip(item, copies)) if kind is dict else kind(copies)
-    if isinstance(item, np.ndarray):
-        return item.copy("K") if item.nbytes <= _MOST_COPIED_BYTES else item
-    return item.clone() if is_tensor(item) and item.numel() * item.element_size() <= _MOST_COPIED_BYTES else item
 
 
 def shown_path(path: str) -> str:

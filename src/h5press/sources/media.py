@@ -1,29 +1,23 @@
 """What folders and tables share: rows whose values are loaded from files."""
 
-import copy
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import lru_cache
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from h5press.errors import DataError
-from h5press.format.nested import Typed
+from h5press.format.structure import Structure
 from h5press.format.types import MOST_VALUE_BYTES, ValueType
-from h5press.format.values import as_tensor, blob, from_typed, numbers
+from h5press.format.values import blob, numbers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source
+from h5press.sources.kept import Kept, transform_keeping_bytes
 
 _LIBRARIES = {"image": ("pillow", "imagecodecs"), "mask": ("pillow", "imagecodecs"), "audio": ("soundfile", "soxr")}
-
-
-class Kept(NamedTuple):
-    """A file's own bytes, and what they decode to if a transform is to see that."""
-
-    encoded: Typed
-    decoded: Any
+_flat = lru_cache(8)(Structure.flat)
 
 
 def read_file(path: str) -> bytes:
@@ -78,32 +72,8 @@ class MediaSource(Source):
         return {name: value.encoded if type(value) is Kept else value for name, value in self.loaded(index).items()}
 
     def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
-        """The transform sees decoded tensors. Where it passes one on untouched, the file's own bytes are kept."""
-        row, kept = self.loaded(index), {}
-        for name, value in row.items():
-            if type(value) is Kept:
-                pixels = np.ascontiguousarray(value.decoded)
-                tensor = row[name] = as_tensor(pixels, "")
-                kept[id(tensor)] = (tensor, pixels, xxh3_64_intdigest(pixels.data), value.encoded)
-            elif type(value) is Typed:
-                row[name] = from_typed(Typed(value.type, np.ascontiguousarray(value.array)))
-            elif isinstance(value, list | np.ndarray):  # it may be cached, and the transform may change it
-                row[name] = copy.deepcopy(value)
-
-        def stored(value: Any) -> Any:
-            if id(value) not in kept:
-                return value
-            _, pixels, before, encoded = kept[id(value)]
-            same_view = value.shape == pixels.shape and value.is_contiguous() and value.data_ptr() == pixels.ctypes.data
-            return encoded if same_view and xxh3_64_intdigest(pixels.data) == before else value
-
-        def restore(result: Any) -> Any:
-            if type(result) is dict:
-                return {name: stored(value) for name, value in result.items()}
-            return tuple(map(stored, result)) if type(result) is tuple else stored(result)
-
-        result = transform(row)
-        return map(restore, result) if isinstance(result, Iterator) else restore(result)
+        row = self.loaded(index)
+        return transform_keeping_bytes(_flat(tuple(row)), list(row.values()), transform)
 
 
 def text_encoding(recipe: Recipe) -> str:

@@ -1,6 +1,5 @@
 """Live Python objects: datasets with indexing, iterables, and mappings of columns."""
 
-import copy
 import dataclasses
 import math
 import sys
@@ -103,10 +102,6 @@ def _functions_in(value: Any) -> list[Any]:
     return [value] if callable(value) else []
 
 
-def _copy_of(cell: Any) -> Any:
-    return cell.clone() if is_tensor(cell) else copy.deepcopy(cell) if isinstance(cell, list | np.ndarray) else cell
-
-
 class Columns(Source):
     """Columns of one length: lists, tensors, or arrays of any library that slices like NumPy."""
 
@@ -145,11 +140,6 @@ class Columns(Source):
         return self._structure.build(
             [self._slice(leaf, index, index + 1)[0] if _is_array(leaf) else leaf[index] for leaf in leaves]
         )
-
-    def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
-        """Rows never share the cells of a column, so those of any size are copied."""
-        cells = self._structure.flatten(self.item(index))
-        return transform(self._structure.build(list(map(_copy_of, cells))))
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
         parts = [self._slice(leaf, start, stop) for leaf in self._leaves.values()]

@@ -1,6 +1,6 @@
 """The rows of an HDF5 file: a pack to recompress, subset or update, or someone else's table."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,13 @@ from h5press.errors import FileError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.checksums import find_damage
 from h5press.format.decode import to_rows
+from h5press.format.nested import Typed
 from h5press.format.structure import Structure
 from h5press.format.table import Pack, Rows, Table
+from h5press.format.types import ENCODED_LEAVES
 from h5press.recipe import suggest
 from h5press.sources.base import Source, Span, cut_by_size, shown_path
+from h5press.sources.kept import Kept, transform_keeping_bytes
 from h5press.storage.files import Array
 
 
@@ -50,6 +53,14 @@ class StoredRows(Source):
     def item(self, index: int) -> Any:
         cells = self._table.read(self._names, self._range(index, index + 1))
         return self._structure.build([to_rows(column)[0] for column in cells])
+
+    def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
+        leaves = []
+        for cells in self._table.read(self._names, self._range(index, index + 1)):
+            (value,) = to_rows(cells)
+            is_file = cells.type.leaf in ENCODED_LEAVES and value is not None
+            leaves.append(Kept(Typed(cells.type, cells.values), value.numpy()) if is_file else value)
+        return transform_keeping_bytes(self._structure, leaves, transform)
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]]:
         return self._structure, list(self._table.read(self._names, self._range(start, stop)))

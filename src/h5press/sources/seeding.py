@@ -17,7 +17,7 @@ from h5press.sources.code import is_project_file
 _SEARCH_DEPTH, _SEARCH_WIDTH, _MOST_SEARCHED = 10, 64, 5000
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     torch = sys.modules.get("torch")
     known = type(value) is random.Random or isinstance(value, np.random.Generator | np.random.RandomState)
     return known or bool(torch and isinstance(value, torch.Generator))
@@ -44,7 +44,7 @@ def find_generators(values: Iterable[Any]) -> list[Any]:
     for _ in range(_SEARCH_DEPTH):
         fresh = {id(value): value for value in islice(values, _MOST_SEARCHED) if id(value) not in seen}
         seen |= fresh
-        found += filter(_is_generator, fresh.values())
+        found += filter(is_generator, fresh.values())
         values = [held for value in fresh.values() for held in _held_by(value)]
     return found
 
