@@ -17,9 +17,9 @@ from h5press import SKIP, H5pressError, HDFDataset
 
 
 def as_pillow_sees(path):
-    return torch.from_numpy(np.array(ImageOps.exif_transpose(Image.open(path)).convert("RGBA").convert("RGB"))).permute(
-        2, 0, 1
-    )
+    image = ImageOps.exif_transpose(Image.open(path)).convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return torch.from_numpy(np.array(on_white.convert("RGB"))).permute(2, 0, 1)
 
 
 def folder_of(*paths):

@@ -85,3 +85,9 @@ def missing_extra(feature: str, extra: str) -> RecipeError:
     elif origin:
         wanted = [f"h5press[{extra}] @ {origin['url']}"]
     return RecipeError(f"{feature} needs the '{extra}' extra. Run: pip install {shlex.join(wanted)}")
+
+
+def refuse_url(path: object) -> None:
+    """As a path, it would be a local folder with a colon in its name. `Path` leaves one of the slashes."""
+    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", str(path)):
+        raise RecipeError(f"{path} is a URL, and h5press works on local files. Mount the bucket, or copy the files.")

@@ -21,7 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from h5press.errors import RecipeError
+from h5press.errors import RecipeError, refuse_url
 
 _MOST_RECIPE_BYTES = 4 << 20
 _SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|credentials?|auth|api_?key|access_key)($|[_-])", re.I)
@@ -73,7 +73,9 @@ class Recipe(BaseModel):
         "What a table's cells mean, as column: image, mask, audio, npy, class, text or float."
     )
     root: PathText | None = _option("The folder where a table's paths start, if not the table's own.")
-    key: str | None = _option("The table column that identifies a row, for `diff`, `seed` and `split`.")
+    key: str | None = _option(
+        "The column that identifies a row, for `diff`, `seed` and `split`. A folder's is `path`."
+    )
     header: bool | None = _option("Whether a CSV file has a line of column names, where that cannot be told.")
     classes: list[str] | dict[str, list[str]] | PathText | None = _option(
         "Fixes the class numbers: a list, a text file, another pack, or {column: list}."
@@ -233,6 +235,7 @@ def is_code(text: str) -> bool:
 
 def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(path: str) -> str:
+        refuse_url(path)
         is_module = is_code(path) and not path.rpartition(":")[0].endswith(".py")
         return path if is_module else os.path.abspath(folder / os.path.expanduser(path))
 

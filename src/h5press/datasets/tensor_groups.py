@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import torch
 
-from h5press.errors import DataError, FileError
+from h5press.errors import DataError, FileError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.padded import row_blocks
 from h5press.format.records import is_pack
@@ -82,6 +82,7 @@ class HDF5Handler:
         output_dir: StrPath, file_name: str, tensor_group: Mapping[str, Sequence[Any]], extension: str = ".h5"
     ) -> str:
         """Replaces the file whole or not at all, and returns its path."""
+        refuse_url(output_dir)
         path = Path(output_dir) / (file_name if file_name.endswith(extension) else file_name + extension)
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -1,12 +1,16 @@
 """Image files to upright `(C, H, W)` arrays."""
 
 import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from h5press.errors import DataError
+from h5press.format.types import MOST_VALUE_BYTES
 from h5press.storage.files import Array
 
 SUFFIXES = {
@@ -26,7 +30,10 @@ SUFFIXES = {
     ".avif",
 }
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
-_TIFF_BITS = 258
+_TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SAMPLES, _TIFF_EXTRA_SAMPLES, _TIFF_SAMPLE_FORMAT = 258, 262, 277, 338, 339
+_WHITE_IS_ZERO, _RGB, _CMYK = 0, 2, 5
+_ASSOCIATED_ALPHA, _PLAIN_ALPHA = 1, 2
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
 def mode_tag(mode: str, depth: int | None) -> str:
@@ -35,55 +42,125 @@ def mode_tag(mode: str, depth: int | None) -> str:
 
 
 def decode_kept(data: bytes, tag: str) -> Array:
-    """Decodes a file that passed `decode_image` when it was packed."""
+    """Decodes a file that passed `check_image` when it was packed."""
     if tag == "RGB" and data[:2] == b"\xff\xd8" and (pixels := _decode_plain_jpeg(data)) is not None:
         return pixels
     mode, _, depth = tag.partition(":")
     return decode_image(data, mode, int(depth) if depth else None)
 
 
-def _decode_plain_jpeg(data: bytes) -> Array | None:
-    """libjpeg-turbo straight into an array. Pillow's parsing and copies cost as much again."""
-    import imagecodecs
-
+def _jpeg_head(data: bytes) -> tuple[tuple[int, int, int, int], int] | None:
+    """Its bits, height, width and components, and its orientation. None if the usual markers do not lead there."""
     position, has_metadata = 2, False
     while position + 10 < len(data) and data[position] == 0xFF and data[position + 1] not in (0xC0, 0xC1, 0xC2):
         has_metadata |= data[position + 1] == 0xE1
         position += 2 + int.from_bytes(data[position + 2 : position + 4])
-    frame = data[position : position + 10]
-    pixel_count = int.from_bytes(frame[5:7]) * int.from_bytes(frame[7:9])
-    if len(frame) < 10 or frame[0] != 0xFF or (frame[4], frame[9]) != (8, 3) or pixel_count > 50_000_000:
+    if position + 10 >= len(data) or data[position] != 0xFF:
         return None
+    turn = orientation(Image.open(io.BytesIO(data), formats=["JPEG"])) if has_metadata else 1
+    return struct.unpack_from(">BHHB", data, position + 4), turn
+
+
+def _decode_plain_jpeg(data: bytes) -> Array | None:
+    """libjpeg-turbo straight into an array. Pillow's parsing and copies cost as much again."""
+    import imagecodecs
+
     try:
-        orientation = _orientation(Image.open(io.BytesIO(data), formats=["JPEG"])) if has_metadata else 1
-        return _upright(imagecodecs.jpeg8_decode(data, outcolorspace="RGB"), orientation)
+        (bits, height, width, components), turn = _jpeg_head(data) or ((0, 0, 0, 0), 1)
+        if (bits, components) != (8, 3) or height * width > 50_000_000:
+            return None
+        return upright(imagecodecs.jpeg8_decode(data, outcolorspace="RGB"), turn)
     except (imagecodecs.Jpeg8Error, OSError):
         return None
 
 
 def check_image(data: bytes, mode: str, depth: int | None) -> None:
-    """Raises as `decode_image` would. At an eighth of its size a JPEG is still parsed to its end, in half the time."""
-    decode_image(data, mode, depth, 1 if data[:2] == b"\xff\xd8" else None)
+    """Raises DataError if decoding would lose or misread a part of the image, which Pillow does without a word."""
+    with opened(data) as image:
+        if image.format == "AVIF" and _is_deep_avif(data) and (depth != 8 or mode == "mask"):
+            raise DataError("an AVIF with more than 8 bits cannot be read in full. Pass depth=8, or save it as PNG")
+        if image.format != "TIFF" or mode in ("native", "mask"):
+            return
+        if _has_other_bands(image):
+            raise DataError("it has bands that are neither colour nor transparency. Pass mode=native to keep them")
+        is_premultiplied = _ASSOCIATED_ALPHA in image.tag_v2.get(_TIFF_EXTRA_SAMPLES, ())
+        if _bits(image, data) > 8 and (image.tag_v2.get(_TIFF_PHOTOMETRIC, _RGB) > _RGB or is_premultiplied):
+            raise DataError(
+                "it has more than 8 bits a channel, and is not plain gray or RGB. Convert it, or pass mode=native"
+            )
 
 
-def decode_image(data: bytes, mode: str, depth: int | None = None, size: int | None = None) -> Array:
-    """`mode` is RGB, RGBA, L, native, or mask, which keeps palette indices and has no channel axis for one channel."""
+def _is_deep_avif(data: bytes) -> bool:
+    at = data.find(b"av1C")
+    return at >= 0 and bool(int.from_bytes(data[at + 6 : at + 7]) & 0x40)
+
+
+def _has_other_bands(tiff: Any) -> bool:
+    colours = {_RGB: 3, _CMYK: 4, 6: 3, 8: 3}.get(tiff.tag_v2.get(_TIFF_PHOTOMETRIC), 1)
+    has_alpha = tiff.tag_v2.get(_TIFF_EXTRA_SAMPLES) in ((_ASSOCIATED_ALPHA,), (_PLAIN_ALPHA,))
+    return bool(tiff.tag_v2.get(_TIFF_SAMPLES, 1) > colours + has_alpha)
+
+
+@contextmanager
+def opened(data: bytes) -> Iterator[Any]:
     try:
-        image = Image.open(
+        yield Image.open(
             io.BytesIO(data), formats=[name for name in _FORMATS if name != "AVIF" or b"ftyp" in data[:12]]
         )
-        if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:  # a phone's MPO is one photo
-            raise DataError(f"it has {frames} frames, and all but one would be lost. Pack a stack with `arrays`")
-        read = _read_deep if _bits(image, data) > 8 else _read_8_bit
-        pixels, orientation = read(image, data, mode, depth, size)
     except DataError:
         raise
     except UnidentifiedImageError:
         raise DataError("it is not an image in a known format" if data else "the file is empty") from None
     except (OSError, ValueError, SyntaxError, RuntimeError, Image.DecompressionBombError) as error:
         raise DataError(f"the image cannot be decoded: {error}") from None
-    channels = _upright(pixels, orientation)
+
+
+@contextmanager
+def refusing_truncated_files() -> Iterator[None]:
+    """Training scripts often tell Pillow to fill what is missing with gray."""
+    before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
+    try:
+        yield
+    finally:
+        if before:
+            ImageFile.LOAD_TRUNCATED_IMAGES = True
+
+
+def decode_image(data: bytes, mode: str, depth: int | None = None, size: int | None = None) -> Array:
+    """`mode` is RGB, RGBA, L, native, or mask, which keeps palette indices and has no channel axis for one channel."""
+    with opened(data) as image:
+        if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:  # a phone's MPO is one photo
+            raise DataError(f"it has {frames} frames, and all but one would be lost. Pack a stack with `arrays`")
+        read = _read_deep if _is_beyond_pillow(image, data, mode) else _read_8_bit
+        channels = upright(*read(image, data, mode, depth, size))
     return channels[0] if mode == "mask" and len(channels) == 1 else channels
+
+
+def upright_size(data: bytes) -> tuple[int, int, int]:
+    """The height and width that it has when decoded, and the orientation that it is turned by. No pixel is read."""
+    if data[:2] == b"\xff\xd8" and (head := _jpeg_head(data)):
+        (_, height, width, _), turn = head
+    else:
+        with opened(data) as image:
+            is_plain_png = image.format == "PNG" and not any(word in data for word in _PNG_METADATA)
+            (width, height), turn = image.size, 1 if is_plain_png else orientation(image)  # asking would load a PNG
+            if image.format == "TIFF":  # whose size Pillow has turned
+                width, height = image.tag_v2[256], image.tag_v2[257]
+    return (width, height, turn) if turn >= 5 else (height, width, turn)
+
+
+def image_shape(data: bytes, tag: str) -> tuple[int, ...]:
+    """That of `decode_kept`."""
+    mode = tag.partition(":")[0]
+    if mode == "native":
+        return decode_kept(data, tag).shape
+    return upright_size(data)[:2] if mode == "mask" else (len(mode), *upright_size(data)[:2])
+
+
+def _is_beyond_pillow(image: Any, data: bytes, mode: str) -> bool:
+    if image.format == "TIFF" and mode in ("native", "mask"):
+        return _bits(image, data) > 8 or _has_other_bands(image) or 2 in image.tag_v2.get(_TIFF_SAMPLE_FORMAT, ())
+    return _bits(image, data) > 8
 
 
 def _bits(image: Any, data: bytes) -> int:
@@ -97,8 +174,19 @@ def _bits(image: Any, data: bytes) -> int:
     return 16 if image.mode.startswith(("I", "F")) else 8
 
 
-def _orientation(image: Image.Image) -> Any:
-    return image.getexif().get(ExifTags.Base.Orientation, 1)
+def stretch_of_values(image: Any, data: bytes) -> tuple[float, bool]:
+    """The factor by which decoding multiplies a gray image's stored values, and whether it inverts them."""
+    if image.format == "PPM" and image.mode in ("L", "I") and not isinstance(image.tile[0].args, str):
+        return (255 if image.mode == "L" else 65535) / image.tile[0].args[-1], False
+    if image.mode != "L" or image.format not in ("PNG", "TIFF") or _is_beyond_pillow(image, data, "mask"):
+        return 1, False
+    is_inverted = image.format == "TIFF" and image.tag_v2.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO
+    return 255 / (2 ** _bits(image, data) - 1), is_inverted
+
+
+def orientation(image: Image.Image) -> int:
+    found = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(found) if found in range(1, 9) else 1
 
 
 def _read_8_bit(image: Any, _: bytes, mode: str, depth: int | None, size: int | None) -> tuple[Array, Any]:
@@ -108,17 +196,21 @@ def _read_8_bit(image: Any, _: bytes, mode: str, depth: int | None, size: int | 
     image.load()
     if image.format != "JPEG" and image.format != "MPO":
         box = (0, 0, *image.size)  # loading a TIFF turns it upright
-    orientation = _orientation(image)
+    turn = orientation(image)
     if mode == "native":
         mode = image.mode if image.mode in ("L", "LA", "RGB", "RGBA") else "L" if image.mode == "1" else "RGB"
     if mode not in ("mask", image.mode):
-        image = (image.convert("RGBA") if "transparency" in image.info else image).convert(mode)
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            if mode != "RGBA":
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        image = image.convert(mode)
     if size:
         image = _resize(image, size, box, nearest=mode == "mask")
     pixels = np.array(image)
     if pixels.dtype == bool:
         pixels = (pixels.view(np.uint8) != 0).view(np.uint8)
-    return (pixels * np.uint16(257) if depth == 16 and mode != "mask" else pixels), orientation
+    return (pixels * np.uint16(257) if depth == 16 and mode != "mask" else pixels), turn
 
 
 def _read_deep(image: Any, data: bytes, mode: str, depth: int | None, size: int | None) -> tuple[Array, Any]:
@@ -130,9 +222,11 @@ def _read_deep(image: Any, data: bytes, mode: str, depth: int | None, size: int 
             "it has more than 8 bits a channel. Pass depth=16 to keep them, depth=8 to reduce them, "
             "or mode=native for the file's own channels and dtype"
         )
-    orientation = _orientation(image)
+    turn = orientation(image)
     if image.format == "TIFF":
         with tifffile.TiffFile(io.BytesIO(data)) as tiff:
+            if tiff.series[0].nbytes > MOST_VALUE_BYTES:
+                raise DataError(f"decoded, it is larger than {MOST_VALUE_BYTES >> 30} GiB. Pack it with `arrays`")
             pixels = tiff.asarray()
             pixels = np.moveaxis(pixels, 0, -1) if tiff.series[0].axes[0] == "S" else pixels
     elif image.format == "PPM" and image.mode == "RGB":
@@ -143,11 +237,21 @@ def _read_deep(image: Any, data: bytes, mode: str, depth: int | None, size: int 
     pixels = np.atleast_3d(pixels.astype(pixels.dtype.newbyteorder("=")))
     if depth and mode != "mask" and pixels.dtype != np.uint16:
         raise DataError(f"its pixels are {pixels.dtype}, which has no agreed scale. Pass mode=native, and no depth")
+    if image.format == "TIFF" and mode != "mask" and pixels.dtype == np.uint16:
+        brightest = 2 ** _bits(image, data) - 1
+        if image.tag_v2.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
+            pixels[..., 0] = brightest - pixels[..., 0]
+        if depth and brightest != 65535:
+            pixels = np.rint(pixels * (65535 / brightest)).astype(np.uint16)
+    ends_in_alpha = image.format != "TIFF" or _PLAIN_ALPHA in image.tag_v2.get(_TIFF_EXTRA_SAMPLES, ())
+    if mode in ("RGB", "L") and pixels.shape[2] in (2, 4) and ends_in_alpha:
+        opacity = pixels[..., -1:] / 65535
+        pixels = np.rint(pixels[..., :-1] * opacity + 65535 * (1 - opacity)).astype(np.uint16)
     if size:
         pixels = _resize_deep(pixels, size, nearest=mode == "mask")
     if mode not in ("native", "mask"):
         pixels = _convert_deep(pixels, mode)
-    return (np.rint(pixels / 257).astype(np.uint8) if depth == 8 and mode != "mask" else pixels), orientation
+    return (np.rint(pixels / 257).astype(np.uint8) if depth == 8 and mode != "mask" else pixels), turn
 
 
 def _convert_deep(pixels: Array, mode: str) -> Array:
@@ -175,14 +279,14 @@ def _resize_deep(pixels: Array, size: int, nearest: bool) -> Array:
     return (resized if nearest or pixels.dtype.kind == "f" else np.rint(resized)).astype(pixels.dtype)
 
 
-def _upright(pixels: Array, orientation: Any) -> Array:
+def upright(pixels: Array, turn: int) -> Array:
     """`(H, W, C)` as stored to `(C, H, W)` as seen."""
     channels = np.atleast_3d(pixels).transpose(2, 0, 1)
-    if orientation not in range(2, 9):
+    if turn == 1:
         return channels
-    if orientation >= 5:
+    if turn >= 5:
         channels = channels.transpose(0, 2, 1)
-    return channels[:, :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1].copy()
+    return channels[:, :: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1].copy()
 
 
 def as_pil(channels: Array) -> Image.Image:

@@ -59,6 +59,12 @@ class Table:
         data = read_record(self.file, "ledger") if self.manifest else None
         return None if data is None else np.frombuffer(data, LEDGER)
 
+    @property
+    def tokenizer(self) -> str | None:
+        """The fingerprint of the tokenizer that made its tokens."""
+        found: str | None = self.manifest.get("tokenizer") or self.manifest.get("rule", {}).get("the tokenizer")
+        return found
+
     @cached_property
     def classes(self) -> dict[str, list[str]]:
         """The class names of each label column."""

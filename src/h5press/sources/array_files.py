@@ -24,6 +24,8 @@ from h5press.sources.media import read_file
 from h5press.storage.files import Array
 from h5press.storage.locate import natural_key
 
+_NANOMETRES = {"pm": 1e-3, "å": 0.1, "nm": 1, "µm": 1e3, "mm": 1e6, "cm": 1e7, "m": 1e9, "in": 2.54e7, "inch": 2.54e7}
+
 
 class _Complaints(logging.Handler):
     """tifffile logs that a stack is cut short, and then reads the part that is there."""
@@ -194,13 +196,24 @@ def _tiff_spacing(tiff: Any) -> dict[str, Any]:
         pixels = ElementTree.fromstring(tiff.ome_metadata).find(".//{*}Pixels")
         found = {} if pixels is None else pixels.attrib
         if "PhysicalSizeX" in found:
-            spacing = [float(found.get(f"PhysicalSize{axis}", 1)) for axis in "ZYX"]
-            return {"spacing": spacing, "spacing_unit": found.get("PhysicalSizeXUnit", "µm")}
+            stated = [axis if f"PhysicalSize{axis}" in found else "X" for axis in "ZYX"]
+            units = [found.get(f"PhysicalSize{axis}Unit", "µm") for axis in stated]
+            return _in_one_unit([float(found.get(f"PhysicalSize{axis}", 1)) for axis in "ZYX"], units)
     imagej, resolution = tiff.imagej_metadata or {}, tiff.pages.first.resolution
     if all(resolution) and ("spacing" in imagej or "unit" in imagej):
-        spacing = [float(imagej.get("spacing", 1)), 1 / resolution[1], 1 / resolution[0]]
-        return {"spacing": spacing, "spacing_unit": str(imagej.get("unit", ""))}
+        units = [str(imagej.get(f"{axis}unit", imagej.get("unit", ""))) for axis in "zyx"]
+        return _in_one_unit([float(imagej.get("spacing", 1)), 1 / resolution[1], 1 / resolution[0]], units)
     return {}
+
+
+def _in_one_unit(sizes: list[float], units: list[str]) -> dict[str, Any]:
+    """That of x. Units that cannot be converted are given for each axis."""
+    if len(set(units)) == 1:
+        return {"spacing": sizes, "spacing_unit": units[-1]}
+    scales = [_NANOMETRES.get(re.sub(r"^(u|μ|\\u00b5)m$|^microns?$", "µm", unit.lower()), 0) for unit in units]
+    if not all(scales):
+        return {"spacing": sizes, "spacing_unit": units}
+    return {"spacing": [size * scale / scales[-1] for size, scale in zip(sizes, scales)], "spacing_unit": units[-1]}
 
 
 class SliceFolder(_Planes):

@@ -2,6 +2,7 @@
 
 import enum
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -31,6 +32,23 @@ SKIP = _Skip.SKIP
 def hash_texts(texts: Sequence[str]) -> Array:
     encoded = map(str.encode, texts, repeat("utf-8"), repeat("surrogatepass"))
     return np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(texts))
+
+
+def numbered_repeats(keys: list[str]) -> list[str]:
+    """Makes keys unique. A repeat ends in a NUL and its number, which no real key does."""
+    if len(set(keys)) == len(keys):
+        return keys
+    seen: Counter[str] = Counter()
+    unique = []
+    for key in keys:
+        seen[key] += 1
+        unique.append(key if seen[key] == 1 else f"{key}\0{seen[key]}")
+    return unique
+
+
+def identities_of(keys: Sequence[str]) -> Array:
+    """The repeats of a key are the same thing."""
+    return hash_texts([key.rpartition("\0")[0] if "\0" in key else key for key in keys])
 
 
 class Inputs(NamedTuple):
@@ -77,6 +95,7 @@ class Source:
         self.user_attrs: Any = None
         self.classes: dict[str, list[str]] = {}
         self.notes: list[str] = []
+        self.tokenizer: str | None = None  # the fingerprint of the one that made the source's tokens
         self.volumes: dict[str, Volume] = {}
         self.attrs: dict[str, dict[str, Any]] = {}
 
@@ -107,6 +126,14 @@ class Source:
 
     def inputs(self) -> Inputs | None:
         """None if there is no telling whether an input has changed."""
+        return None
+
+    def identities(self) -> Array | None:
+        """A hash of what each input is, which decides its split. None if that is its content, or its files'."""
+        return None
+
+    def content(self, index: int) -> Any:
+        """What an input holds, where that is more than its item shows. Else None."""
         return None
 
     def files(self, index: int) -> Sequence[str]:

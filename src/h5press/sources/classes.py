@@ -11,6 +11,8 @@ from h5press.errors import DataError, RecipeError
 from h5press.format.opening import open_pack
 from h5press.recipe import Recipe
 
+UNLABELLED = "-1"
+
 
 def class_name(text: object) -> str:
     """macOS spells accents in file names differently from everyone else."""
@@ -21,10 +23,42 @@ def fixed_classes(recipe: Recipe, column: str) -> list[str] | str | None:
     return recipe.classes.get(column) if isinstance(recipe.classes, dict) else recipe.classes
 
 
-def number_classes(found: Collection[str], recipe: Recipe, column: str, numeric: bool = False) -> list[str]:
-    """The class list: the recipe's if it has one, else the names found, sorted."""
+def listed_classes(recipe: Recipe, column: str) -> list[str] | None:
     fixed = fixed_classes(recipe, column)
-    if fixed is None:
+    names = _read_classes(fixed, column) if isinstance(fixed, str) else fixed
+    return None if names is None else list(map(class_name, names))
+
+
+def number_labels(
+    found: set[str], recipe: Recipe, column: str, stored: list[str] | None
+) -> tuple[list[str], dict[str, int]]:
+    """A table's classes, and the number for each label. `stored` has the file's own names for 0, 1 and so on."""
+    listed = listed_classes(recipe, column)
+    if stored is not None:
+        numbers = {str(number): number for number in range(len(stored))}
+        if odd := found - numbers.keys() - {UNLABELLED}:
+            raise DataError(f"Column {column!r} holds {min(odd)}, but its file names only {len(stored):,} classes.")
+        if listed is None or not (isinstance(recipe.classes, dict) or column in (recipe.columns or ())):
+            return stored, numbers
+        names = {
+            label: label if label in listed else class_name(stored[numbers[label]]) for label in found - {UNLABELLED}}
+    else:
+        is_a_class = UNLABELLED in listed if listed is not None else not _means_no_class(found)
+        names = {label: label for label in found if label != UNLABELLED or is_a_class}
+    classes = number_classes(set(names.values()), recipe, column)
+    places = {name: number for number, name in enumerate(classes)}
+    return classes, {label: places[name] for label, name in names.items()}
+
+
+def _means_no_class(found: set[str]) -> bool:
+    """-1 is a class where it is the opposite of 1, or a step on a scale of negative numbers."""
+    return found != {UNLABELLED, "1"} and not any(re.fullmatch("-[0-9.]+", label) for label in found - {UNLABELLED})
+
+
+def number_classes(found: Collection[str], recipe: Recipe, column: str) -> list[str]:
+    """The class list: the recipe's if it has one, else the names found, sorted."""
+    classes = listed_classes(recipe, column)
+    if classes is None:
         spellings: dict[str, str] = {}
         for name in sorted(found):
             if spellings.setdefault(name.casefold(), name) != name and len(name) > 1:
@@ -32,9 +66,8 @@ def number_classes(found: Collection[str], recipe: Recipe, column: str, numeric:
                     f"The classes {spellings[name.casefold()]!r} and {name!r} differ only in letter case. "
                     "Spell them alike or, if they are two classes, list all classes with `classes`."
                 )
-        by_value = numeric and all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in found)
+        by_value = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in found)
         return sorted(sorted(found), key=int) if by_value else sorted(found)
-    classes = list(map(class_name, _read_classes(fixed, column) if isinstance(fixed, str) else fixed))
     if len(set(classes)) < len(classes):
         raise RecipeError(f"`classes` lists {next(name for name in classes if classes.count(name) > 1)!r} twice.")
     if unknown := sorted(set(found) - set(classes)):

@@ -26,6 +26,12 @@ _ALL_LINES = {kind: re.compile(rf"(?:(?:{pattern})\n)*+") for kind, pattern in _
 _FILE_NAME = r".*\.(?i:jpe?g|png|tiff?|bmp|webp|gif|wav|flac|ogg|mp3|npy|txt)"
 _VALUE = re.compile("|".join((_FLOAT, _FILE_NAME, _DATE, r"[-+]?[0-9]+(,[0-9]+)?", _PATTERNS["bool"])))
 _NUMBERS = ("int", "float", "decimal comma")
+_NUMBER = re.compile(_FLOAT)
+SPREADSHEET_ERROR = re.compile(r"#[¡¿]?[^\Wa-z]+(?:/0)?[!?]|#{3,}|#NV|#N/D|#GETTING_DATA|Err:[0-9]{3}")
+
+
+def is_number(cell: str) -> bool:
+    return bool(_NUMBER.fullmatch(cell.strip()))
 
 
 def is_value(cell: str) -> bool:
@@ -40,15 +46,20 @@ class ColumnType:
         self._kinds = [kind for kind in _PATTERNS if kind != "decimal comma" or delimiter == ";"]
         self._largest, self._negative = 0, False
         self._marks_thousands = delimiter == ";"  # until a number shows that its mark is a decimal one
-        self._example = ""
+        self._example = self._failed_formula = ""
         self.has_values = False
 
     def see(self, cells: Sequence[str], where: str, lines: Sequence[int]) -> None:
         values = set(map(str.strip, cells)) - MISSING if self._kinds else None
         if not values:
             return
-        self.has_values = True
         text, likeliest = "\n".join(values) + "\n", self._kinds[0]
+        if ("#" in text or "Err:" in text) and (failed := set(filter(SPREADSHEET_ERROR.fullmatch, values))):
+            at = next(at for at, cell in enumerate(cells) if cell.strip() in failed)
+            self._failed_formula = self._failed_formula or f"{where}, line {lines[at]}: {cells[at]!r:.40}"
+            self.see(["" if cell.strip() in failed else cell for cell in cells], where, lines)
+            return
+        self.has_values = True
         if text.count("\n") > len(values):
             self._kinds = []
         self._kinds = [kind for kind in self._kinds if _ALL_LINES[kind].fullmatch(text) and _are_dates(kind, values)]
@@ -71,6 +82,10 @@ class ColumnType:
         if meaning not in (None, "float"):
             return "text"
         as_text = f"keep the column as text with columns: {{{name}: text}}"
+        if self._failed_formula and kind != "text":
+            raise DataError(
+                f"{self._failed_formula}, in column {name!r}, is a formula that failed. Mend or empty it, or {as_text}"
+            )
         if kind == "formatted":
             raise DataError(
                 f"{self._example}, in column {name!r}, is a formatted number. Save plain ones, or {as_text}"

@@ -3,14 +3,18 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from h5press.errors import DataError
+from h5press.errors import DataError, RecipeError
 from h5press.format import audio, images
 from h5press.recipe import Recipe
-from h5press.sources.base import Inputs, hash_texts, shown_path
-from h5press.sources.classes import class_name, number_classes
+from h5press.sources.base import Inputs, hash_texts, numbered_repeats, shown_path
+from h5press.sources.classes import listed_classes, number_classes
+from h5press.sources.folder_layout import Layout
+from h5press.sources.folder_metadata import Metadata, is_metadata
 from h5press.sources.media import MediaSource, read_file
+from h5press.storage.files import Array
 
 _KINDS = {
     **dict.fromkeys(images.SUFFIXES, "image"),
@@ -18,7 +22,6 @@ _KINDS = {
     ".txt": "text",
     ".npy": "npy",
 }
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
 _README = {"readme", "readme.txt", "readme.md", "readme.rst"}
 
@@ -50,66 +53,80 @@ class Folder(MediaSource):
     kind = "folder"
     has_files = True
 
-    def __init__(self, root: str, paths: list[str], recipe: Recipe, location: str | None = None) -> None:
+    def __init__(self, root: str, paths: list[str], recipe: Recipe, location: str, scratch: Path) -> None:
         by_kind = defaultdict(list)
         for path in paths:
             by_kind[_KINDS.get(suffix_of(path))].append(path)
         self._kind = _main_kind(by_kind, recipe)
-        super().__init__(location or root, recipe, {self._kind})
-        self._root, self._paths = root, by_kind[self._kind]
+        super().__init__(location, recipe, {self._kind})
+        self._root, self._paths = root, by_kind.pop(self._kind, [])
+        self._column = "array" if self._kind == "npy" else self._kind
         if not self._paths:
             found = f"It has {len(paths):,} other files, such as {paths[0]}." if paths else "It has no files at all."
             raise DataError(f"{shown_path(root)} holds no images, audio, text, arrays or tables. {found}")
-        self._places = self._read_layout()
+        if recipe.key not in (None, "path"):
+            raise RecipeError(f"A folder's rows have one `key`, which is path. For {recipe.key!r}, use `split_by`.")
+        tables = [path for path in by_kind[None] if is_metadata(f"{root}/{path}")]
+        self.metadata = Metadata(root, tables, self._column, recipe, scratch) if tables else None
+        self._places = self._read_layout({_folder_of(path) for others in by_kind.values() for path in others})
         self._paths = [path for path in self._paths if _folder_of(path) in self._places]
+        if left_out := len(paths) - len(self._paths) - len(tables):
+            used = {*self._paths, *tables}
+            example = next(path for path in paths if path not in used)
+            self.notes.append(f"Left out {left_out:,} other files, such as {example}.")
+        if self.metadata:
+            self._paths = self.metadata.join(self._paths)
+            self.classes |= self.metadata.table.classes
+            self.notes += self.metadata.table.notes
         self.length = len(self._paths)
-        if self.length < len(paths):
-            packed = set(self._paths)
-            example = next(path for path in paths if path not in packed)
-            self.notes.append(f"Left out {len(paths) - self.length:,} other files, such as {example}.")
 
-    def _read_layout(self) -> dict[str, dict[str, Any]]:
-        """The label and split of each folder that is packed."""
-        parts = {folder: folder.split("/")[:-1] for folder in set(map(_folder_of, self._paths))}
-        tops = {names[0] for names in parts.values() if names}
-        splits = {top for top in tops if top.lower() in _SPLITS}
-        if splits != tops and len({names[0] for names in parts.values() if names[1:] and names[0] in splits}) > 1:
-            raise DataError(
-                f"{shown_path(self._root)} has the splits {', '.join(sorted(splits))}, and beside them "
-                f"{min(tops - splits)!r}, which is neither a split nor a class. Move it away, or into a split."
-            )
-        depth = int(bool(tops) and splits == tops)
-        # A file that lies beside class folders or splits belongs to none of them.
-        parents = {tuple(names[:level]) for names in parts.values() for level in range(min(len(names), depth + 1))}
-        parts = {folder: names for folder, names in parts.items() if tuple(names) not in parents}
-        labels = {folder: class_name(names[depth]) for folder, names in parts.items() if len(names) > depth}
-        places: dict[str, dict[str, Any]] = {folder: {} for folder in parts}
+    def _read_layout(self, other_folders: set[str]) -> dict[str, dict[str, Any]]:
+        """The label and split of each folder that is packed. The metadata's own columns come first."""
+        names, stated = defaultdict(list), self.metadata.names if self.metadata else []
+        for path in self._paths:
+            names[_folder_of(path)].append(path[path.rfind("/") + 1 :])
+        listed = set(listed_classes(self.recipe, "label") or ())
+        places = Layout(shown_path(self._root), names, other_folders, listed).places
+        places = {folder: place for folder, place in places.items() if folder in names}
+        labels = {place.label for place in places.values() if place.label is not None and "label" not in stated}
         if labels:
-            self.classes["label"] = number_classes(set(labels.values()), self.recipe, "label")
-            numbers = {name: number for number, name in enumerate(self.classes["label"])}
-        for folder, place in places.items():
-            if labels:
-                place["label"] = numbers[labels[folder]] if folder in labels else None
-            place["path"] = None
-            if depth:
-                place["split"] = parts[folder][0].lower()
-        return places
+            self.classes["label"] = number_classes(labels, self.recipe, "label")
+        numbers: dict[str | None, int] = {name: number for number, name in enumerate(self.classes.get("label", ()))}
+        has_splits = any(place.split for place in places.values()) and "split" not in stated
+        return {
+            folder: {
+                **({"label": numbers.get(label)} if labels else {}),
+                "path": None,
+                **({"split": split} if has_splits else {}),
+            }
+            for folder, (split, label) in places.items()
+        }
 
     def loaded(self, index: int) -> dict[str, Any]:
         path = self._paths[index]
         value, rate = self.load(self._kind, read_file(f"{self._root}/{path}"))
-        row = {"array" if self._kind == "npy" else self._kind: value, **({"sample_rate": rate} if rate else {})}
-        return {**row, **self._places[_folder_of(path)], "path": path}
+        row = {self._column: value, **({"sample_rate": rate} if rate else {})}
+        row = {**row, **self._places[_folder_of(path)], "path": path}
+        return {**row, **self.metadata.cells(index), **row} if self.metadata else row
 
     def locate(self, index: int) -> str:
         return f"{shown_path(f'{self._root}/{self._paths[index]}')} (row {index})"
 
     def inputs(self) -> Inputs:
-        facts = {folder: repr(place) for folder, place in self._places.items()}
-        return Inputs(self._paths, hash_texts([facts[_folder_of(path)] for path in self._paths]))
+        places = {folder: repr(place) for folder, place in self._places.items()}
+        facts = hash_texts([places[_folder_of(path)] for path in self._paths])
+        if self.metadata:
+            return Inputs(numbered_repeats(self._paths), facts + self.metadata.facts())
+        return Inputs(self._paths, facts)
+
+    def identities(self) -> Array | None:
+        return hash_texts(self._paths) if self.recipe.key else None
 
     def files(self, index: int) -> list[str]:
         return [f"{self._root}/{self._paths[index]}"]
+
+    def settings(self) -> Any:
+        return super().settings(), self.metadata and self.metadata.table.settings()
 
 
 def _folder_of(path: str) -> str:

@@ -1,7 +1,7 @@
 """What folders and tables share: rows whose values are loaded from files."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from importlib.metadata import version
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from h5press.errors import DataError
+from h5press.format.audio_containers import check_whole
 from h5press.format.structure import Structure
 from h5press.format.types import MOST_VALUE_BYTES, ValueType
 from h5press.format.values import blob, numbers
@@ -17,6 +18,7 @@ from h5press.sources.base import Source
 from h5press.sources.kept import Kept, transform_keeping_bytes
 
 _LIBRARIES = {"image": ("pillow", "imagecodecs"), "mask": ("pillow", "imagecodecs"), "audio": ("soundfile", "soxr")}
+_JPEG = b"\xff\xd8"
 _flat = lru_cache(8)(Structure.flat)
 
 
@@ -42,23 +44,18 @@ class MediaSource(Source):
     def settings(self) -> Any:
         return {name: version(name) for kind in sorted(self.kinds) for name in _LIBRARIES.get(kind, ())}
 
-    def load(self, kind: str, data: bytes) -> tuple[Any, int | None]:
-        """A file's value, and its sample rate if it is audio."""
+    def load(self, kind: str, data: bytes, photos: Sequence[bytes] = ()) -> tuple[Any, int | None]:
+        """A file's value, and its sample rate if it is audio. `photos` are the images that a mask belongs to."""
         recipe = self.recipe
         if kind == "audio":
             from h5press.format.audio import decode_audio
 
+            check_whole(data)
             sound, rate = decode_audio(data, recipe.sample_rate, recipe.mono)
             decoded = recipe.decode or recipe.sample_rate or recipe.mono
             return numbers("tensor", sound) if decoded else Kept(blob(ValueType("audio"), data), sound), rate
         if kind in ("image", "mask"):
-            from h5press.format.images import check_image, decode_image, mode_tag
-
-            mode, depth = ("mask", None) if kind == "mask" else (recipe.mode, recipe.depth)
-            if recipe.decode or recipe.size:
-                return numbers("tensor", decode_image(data, mode, depth, recipe.size)), None
-            pixels = (decode_image if self.is_transformed else check_image)(data, mode, depth)
-            return Kept(blob(ValueType("image", mode=mode_tag(mode, depth)), data), pixels), None
+            return self._load_image(kind, data, photos), None
         try:
             if kind == "npy":
                 return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False), None
@@ -67,6 +64,36 @@ class MediaSource(Source):
             raise DataError(f"it is not {recipe.encoding} text ({error}). Name its encoding with `encoding`") from None
         except (ValueError, EOFError, MemoryError) as error:
             raise DataError(f"it is not a readable .npy file: {error}") from None
+
+    def load_stretch(self, file: str | bytes, offset: Any, duration: Any) -> tuple[Any, int]:
+        from h5press.format.audio import Stretch, decode_stretch, seek_stretch
+
+        try:
+            stretch = Stretch(float(offset), None if duration is None else float(duration))
+            round(stretch.offset + (stretch.duration or 0))  # which refuses NaN and infinity
+        except (ValueError, TypeError, OverflowError):
+            raise DataError(f"offset {offset!r} and duration {duration!r} must be numbers of seconds") from None
+        wanted = stretch, self.recipe.sample_rate, self.recipe.mono
+        found = None if isinstance(file, bytes) else seek_stretch(file, *wanted)
+        sound, rate = found or decode_stretch(file if isinstance(file, bytes) else read_file(file), *wanted)
+        return numbers("tensor", sound), rate
+
+    def _load_image(self, kind: str, data: bytes, photos: Sequence[bytes]) -> Any:
+        from h5press.format.images import check_image, decode_image, mode_tag, refusing_truncated_files
+        from h5press.sources.masks import plain_mask
+
+        recipe = self.recipe
+        mode, depth = ("mask", None) if kind == "mask" else (recipe.mode, recipe.depth)
+        with refusing_truncated_files():
+            if kind == "mask":
+                data = plain_mask(data, photos)
+            elif data[:2] != _JPEG:
+                check_image(data, mode, depth)
+            if recipe.decode or recipe.size:
+                return numbers("tensor", decode_image(data, mode, depth, recipe.size))
+            # At an eighth of its size a JPEG is still parsed to its end, in half the time.
+            pixels = decode_image(data, mode, depth, 1 if data[:2] == _JPEG and not self.is_transformed else None)
+        return Kept(blob(ValueType("image", mode=mode_tag(mode, depth)), data), pixels)
 
     def item(self, index: int) -> dict[str, Any]:
         return {name: value.encoded if type(value) is Kept else value for name, value in self.loaded(index).items()}

@@ -3,7 +3,10 @@
 import dataclasses
 import math
 import sys
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
@@ -15,6 +18,8 @@ from h5press.format.encode import encode
 from h5press.format.structure import Structure
 from h5press.format.values import dumps, is_tensor
 from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts
+from h5press.sources.split_names import is_plainly_a_split
+from h5press.storage.files import Array
 
 
 def qualified_name(value: Any) -> str:
@@ -51,11 +56,20 @@ class Indexed(Source):
         except (KeyError, DataError):
             return None  # reading row by row names the culprit
 
+    @cached_property
+    def _keys(self) -> list[str]:
+        return list(map(str, map(getattr(self.dataset, "row_key", int), range(len(self.dataset)))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_keys"}
+
+    def identities(self) -> Array | None:
+        return hash_texts(self._keys) if hasattr(self.dataset, "row_key") else None
+
     def inputs(self) -> Inputs | None:
         if not hasattr(self.dataset, "row_fingerprint"):
             return None
-        indices = range(len(self.dataset))
-        keys = list(map(str, map(getattr(self.dataset, "row_key", int), indices)))
+        indices, keys = range(len(self.dataset)), self._keys
         if len(set(keys)) < len(keys):
             raise DataError(f"{self.location}: row_key gives the same key for several rows. Keys must be unique.")
         return Inputs(keys, hash_texts([dumps(self.dataset.row_fingerprint(index)).hex() for index in indices]))
@@ -167,12 +181,49 @@ class Columns(Source):
         return encode(self._slice(self._leaves[name], start, stop))
 
 
+class BySplit(Source):
+    """A dataset for each split, one after the other, as in Hugging Face's `DatasetDict`."""
+
+    def __init__(self, datasets: Mapping[Any, Any], location: str) -> None:
+        super().__init__(location)
+        self._parts = [(str(name), from_object(rows, f"{location}[{name!r}]")) for name, rows in datasets.items()]
+        self._ends = list(accumulate(part.length or 0 for _, part in self._parts))
+        self.length = None if any(part.length is None for _, part in self._parts) else self._ends[-1]
+
+    @staticmethod
+    def fits(datasets: Any) -> bool:
+        if not isinstance(datasets, Mapping) or not datasets:
+            return False
+        is_named_so = len(datasets) > 1 and all(is_plainly_a_split(str(name)) for name in datasets)
+        return is_named_so or type(datasets).__name__.endswith("DatasetDict")
+
+    def _with_split(self, row: Any, split: str) -> Any:
+        if not isinstance(row, Mapping) or row.get("split", split) != split:
+            raise RecipeError(
+                f"{self.location} holds splits, so its rows must be dicts, to take a column 'split'. Pack each split "
+                "by itself or, if they are columns, rename them."
+            )
+        return {**row, "split": split}
+
+    def item(self, index: int) -> Any:
+        number = bisect_right(self._ends, index)
+        split, part = self._parts[number]
+        return self._with_split(part.item(index - self._ends[number] + (part.length or 0)), split)
+
+    def stream(self) -> Iterator[Any]:
+        for split, part in self._parts:
+            for row in part.stream() if part.length is None else map(part.item, range(part.length)):
+                yield self._with_split(row, split)
+
+
 def from_object(dataset: Any, location: str) -> Source:
     data = sys.modules.get("torch.utils.data")
     if hasattr(dataset, "as_source") and (own := dataset.as_source()) is not None:
         return own  # type: ignore[no-any-return]
     source: Source
-    if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+    if BySplit.fits(dataset):
+        source = BySplit(dataset, location)
+    elif hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
         if not dataset.columns.is_unique:
             raise DataError(f"{location} has two columns named {dataset.columns[dataset.columns.duplicated()][0]!r}.")
         source = Columns.of(dict(dataset.items()), location)

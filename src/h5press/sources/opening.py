@@ -1,6 +1,7 @@
 """Picks the source for a path, and refuses options that it would ignore."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from h5press.sources.media import MediaSource
 from h5press.sources.objects import Columns
 from h5press.sources.packs import StoredRows
 from h5press.sources.table_files import table_format
+from h5press.sources.table_layout import finished_files, path_columns
 from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
 from h5press.storage.files import FileRef
@@ -37,6 +39,8 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
         return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
     if not os.path.exists(path) and (matches := expand_glob(path)):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
+        while "=" in os.path.basename(root) and not path.startswith(root + os.sep):  # a partition that matched alone
+            root = os.path.dirname(root)
         return _open_files(path, root, [os.path.relpath(match, root) for match in matches], recipe, scratch)
     try:
         file, key = split_path(path)
@@ -52,17 +56,28 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     if table_format(name) or holds_media([name]) or suffix_of(name) == ".txt":
         return _open_files(file, os.path.dirname(file), [name], recipe, scratch)
     raise RecipeError(
-        f"{shown_path(file)} is not a kind of file that h5press packs: CSV, TSV, JSON Lines (.jsonl), Parquet, .txt, "
+        f"{shown_path(file)} is not a kind of file that h5press packs: CSV, TSV, JSON Lines, Parquet, .txt, "
         ".npy, .npz, TIFF or HDF5. For a Python file, name the dataset in it, as in data.py:dataset."
     )
 
 
 def _open_files(location: str, root: str, paths: list[str], recipe: Recipe, scratch: Path) -> Source:
-    media = holds_media(paths)
-    tables = [] if media else sorted(filter(table_format, paths), key=natural_key)
-    if tables and len(tables) >= sum(suffix_of(path) == ".txt" for path in paths):
-        return TableSource(location, [os.path.join(root, path) for path in tables], recipe, scratch)
-    return Folder(root, paths, recipe, location)
+    where, is_chosen = shown_path(location), location != root
+    every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
+    texts = sum(suffix_of(path) == ".txt" for path in paths)
+    finished = set(finished_files(where, paths) if every else ())
+,
+    )
+    tables = [path for path in every if path in finished or len(paths) == 1]
+    if not is_chosen:  # beside other files, those named .json describe the data
+        tables = [path for path in tables if not re.search(r"(?i)\.json(\.gz|\.zst)?$", path)] or tables * (not texts)
+    if not tables or len(tables) < texts:
+        return Folder(root, paths, recipe, location, scratch)
+    files = dict(zip((os.path.join(root, path) for path in tables), path_columns(where, tables, is_chosen)))
+    source = TableSource(location, files, recipe, scratch)
+    if left_out := sorted(set(every).difference(tables)):
+        source.notes.append(f"Left out {len(left_out):,} other files, such as {left_out[0]}.")
+    return source
 
 
 def _selected(arrays: dict[str, Any], recipe: Recipe, where: str) -> dict[str, Any]:
@@ -138,7 +153,9 @@ def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
         "size mode depth": ("images", bool(kinds & {"image", "mask"})),
         "sample_rate mono": ("audio", "audio" in kinds),
         "decode": ("images and audio", bool(kinds & {"image", "mask", "audio"})),
-        "columns root key header": ("tables", source.kind == "table"),
+        "root": ("tables", source.kind == "table"),
+        "columns header": ("tables", source.kind == "table" or bool(isinstance(source, Folder) and source.metadata)),
+        "key": ("tables and folders", source.kind in ("table", "folder")),
         "classes": ("folders by class, and a table's class columns", bool(source.classes) and source.kind != "hdf5"),
         "select": ("tables, array files and packs", source.kind in ("table", "arrays", "hdf5") and not recipe.arrays),
         "text_column end_token": ("`tokenizer`", bool(recipe.tokenizer)),

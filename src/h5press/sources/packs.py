@@ -10,11 +10,12 @@ from h5press.format.cells import Cells
 from h5press.format.checksums import find_damage
 from h5press.format.decode import to_rows
 from h5press.format.nested import Typed
+from h5press.format.records import read_record
 from h5press.format.structure import Structure
 from h5press.format.table import Pack, Rows, Table
 from h5press.format.types import ENCODED_LEAVES
 from h5press.recipe import suggest
-from h5press.sources.base import Source, Span, cut_by_size, shown_path
+from h5press.sources.base import Source, Span, cut_by_size, identities_of, shown_path
 from h5press.sources.kept import Kept, transform_keeping_bytes
 from h5press.storage.files import Array
 
@@ -24,6 +25,14 @@ def row_bytes(pack: Pack, names: Sequence[str]) -> Array:
     for name in names:
         sizes += pack.shapes(name).prod(axis=1) * pack.schema.columns[name].type.storage.itemsize + 1
     return sizes
+
+
+def row_identities(table: Table) -> Array | None:
+    """A hash for each row of the key or the file that it came from. An empty record says that there was none."""
+    if table.manifest and (recorded := read_record(table.file, "identities")) is not None:
+        return np.frombuffer(recorded, "<u8") if recorded else None
+    ledger = table.ledger()
+    return None if ledger is None else np.repeat(identities_of(table.json_record("keys")), ledger["rows"])
 
 
 class StoredRows(Source):
@@ -45,7 +54,18 @@ class StoredRows(Source):
         self._structure = table.schema.structure if whole_items else Structure.flat(self._names)
         self.length = table.schema.length if rows is None else len(rows)
         self.info, self.user_attrs = table.value_record("info"), table.value_record("user_attrs")
+        self.tokenizer = table.tokenizer
         self.classes = {name: classes for name, classes in table.classes.items() if name in self._names}
+
+    def identities(self) -> Array | None:
+        found = row_identities(self._table)
+        return found if found is None or self._rows is None else found[self._rows]
+
+    def content(self, index: int) -> Any:
+        """All of the row, whatever is selected from it."""
+        names = list(self._table.schema.columns) if self._table.manifest else self._names
+        cells = zip(names, self._table.read(names, self._range(index, index + 1)))
+        return {name: one.values if one.type.leaf in ENCODED_LEAVES else to_rows(one)[0] for name, one in cells}
 
     def _range(self, start: int, stop: int) -> Rows:
         return range(start, stop) if self._rows is None else self._rows[start:stop]

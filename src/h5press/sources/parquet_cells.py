@@ -11,6 +11,7 @@ from pyarrow import types
 from h5press.errors import DataError
 from h5press.format.nested import PLAIN
 from h5press.format.values import dumps
+from h5press.sources.parquet_types import dtype_of, is_list, is_number
 from h5press.storage.files import Array
 
 
@@ -34,18 +35,16 @@ class NumberLists(Sequence[Any]):
         return map(self.values.__getitem__, map(slice, bounds, bounds[1:]))
 
 
-def _is_number(kind: Any) -> bool:
-    return bool(types.is_integer(kind) or types.is_floating(kind))
-
-
 def from_arrow(column: Any, where: str) -> Any:
-    """Python values, except that narrow numbers and lists of numbers keep their dtype."""
+    """Python values, except that narrow numbers and lists of numbers keep their dtype. `OwnType` does the rest."""
     kind = column.type
-    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
-    if is_list and _is_number(kind.value_type) and not (flat := column.flatten()).null_count:
+    if is_list(kind) and is_number(kind.value_type):
+        if (flat := column.flatten()).null_count:
+            dtype = dtype_of(kind.value_type)
+            return [cell if cell is None or None in cell else np.array(cell, dtype) for cell in column.to_pylist()]
         lengths = column.value_lengths().drop_null().to_numpy()
         cells = NumberLists(flat.to_numpy(), np.r_[0, np.cumsum(lengths, dtype=np.int64)])
-    elif _is_number(kind) or types.is_string(kind) or types.is_large_string(kind):
+    elif is_number(kind) or types.is_string(kind) or types.is_large_string(kind):
         cells = column.drop_null().to_numpy(zero_copy_only=False)
         cells = cells.tolist() if cells.dtype in (np.int64, np.float64, object) else cells
     else:

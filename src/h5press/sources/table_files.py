@@ -1,25 +1,30 @@
-"""Streams CSV, JSON Lines and Parquet files as batches of columns."""
+"""Streams CSV and JSON Lines files as batches of columns."""
 
-import gzip
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, repeat
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import zstandard
+import numpy as np
 
 from h5press.errors import DataError
-from h5press.format.types import MOST_COLUMNS
+from h5press.format.nested import PLAIN
+from h5press.format.types import MOST_COLUMNS, MOST_NESTING
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
 from h5press.sources.csv_files import CsvFile
 from h5press.sources.csv_types import ColumnType, convert_cells
 from h5press.sources.media import text_encoding
+from h5press.sources.text_streams import TableText
 
 T = TypeVar("T")
-_SUFFIX = re.compile(r"\.(csv|tsv|jsonl|ndjson|parquet|pq)(\.gz|\.zst)?$", re.I)
-_BATCH_ROWS, _BATCH_BYTES = 4096, 8 << 20
+_FORMATS = {"csv": "csv", "tsv": "csv", "parquet": "parquet", "pq": "parquet"}
+_FORMATS |= dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl")
+_SUFFIX = re.compile(rf"\.({'|'.join(_FORMATS)})(\.gz|\.zst)?$", re.I)
+BATCH_ROWS, BATCH_BYTES = 4096, 8 << 20
+STRETCH_COLUMNS = ("offset", "duration")
+_TOO_DEEP = f"it is nested more than {MOST_NESTING} levels deep"
 
 
 class Batch(NamedTuple):
@@ -40,22 +45,21 @@ def find_column(wanted: str, names: Sequence[str]) -> str | None:
 
 def table_format(path: str) -> str | None:
     found = _SUFFIX.search(path)
-    return found and {"tsv": "csv", "ndjson": "jsonl", "pq": "parquet"}.get(found[1].lower(), found[1].lower())
+    return found and _FORMATS[found[1].lower()]
 
 
-def _open_text(path: str, encoding: str) -> IO[str]:
-    opener: Any = {".gz": gzip.open, "zst": zstandard.open}.get(path[-3:].lower(), open)
-    return opener(path, "rt", encoding=encoding, newline="")  # type: ignore[no-any-return]
-
-
-def _batched(rows: Iterable[tuple[int, T]], size_of: Any) -> Iterator[tuple[tuple[int, ...], list[T]]]:
-    """Batches start small, and grow while they stay small in bytes."""
-    rows, count = iter(rows), 16
-    while batch := list(islice(rows, count)):
+def _batched(rows: Iterable[tuple[int, T]], file: TableText) -> Iterator[tuple[Sequence[int], list[T]]]:
+    rows, source = iter(rows), file.source
+    while True:
+        batch, limit = [], source.count + BATCH_BYTES // 8  # as Python values, text takes several times the room
+        for row in islice(rows, BATCH_ROWS):
+            batch.append(row)
+            if source.count > limit:
+                break
+        if not batch:
+            return
         lines, values = zip(*batch)
         yield lines, list(values)
-        row_bytes = max(1, *map(size_of, values[:: max(1, len(values) // 16)]))
-        count = max(1, min(2 * count, _BATCH_ROWS, _BATCH_BYTES // row_bytes))
 
 
 class TableReader:
@@ -68,10 +72,15 @@ class TableReader:
         self.names: list[str] = []
         self.notes: list[str] = []
         self.kinds: dict[str, str] = {}
+        self.reads_whole_rows = not recipe.select
 
     def batches(self, path: str) -> Iterator[tuple[Batch, list[str]]]:
         """Each batch, with a text for each row that changes when its content does."""
         raise NotImplementedError
+
+    def stored_classes(self, path: str) -> dict[str, list[str]]:
+        """The names of the classes that a file's columns hold by number."""
+        return {}
 
     def settle(self) -> None:
         """Fixes `names` and `kinds`."""
@@ -82,7 +91,8 @@ class TableReader:
 
     def is_used(self, name: str) -> bool:
         recipe = self.recipe
-        wanted = filter(None, [recipe.key, *(recipe.select or ()), *(recipe.columns or ())])
+        stretch = STRETCH_COLUMNS if "audio" in (recipe.columns or {}).values() else ()
+        wanted = filter(None, [recipe.key, *(recipe.select or ()), *(recipe.columns or ()), *stretch])
         return not recipe.select or any(find_column(given, self.names) == name for given in wanted)
 
     def finish(self, name: str, cells: Sequence[Any]) -> Sequence[Any]:
@@ -110,12 +120,12 @@ class CsvReader(TableReader):
         self._unnamed: set[str] = set()
 
     def batches(self, path: str) -> Iterator[tuple[Batch, list[str]]]:
-        with _open_text(path, text_encoding(self.recipe)) as file:
+        with TableText(path, text_encoding(self.recipe)) as file:
             where = shown_path(path)
             head = CsvFile(file, where, "\t" if ".tsv" in path.lower() else ",", self.recipe.header)
             names = self._adopt_names(path, [name or f"column{at}" for at, name in enumerate(head.names)])
             self._unnamed |= {name for name, given in zip(names, head.names) if not given}
-            for lines, rows in _batched(head.records(), lambda row: sum(map(len, row)) + 50 * len(row)):
+            for lines, rows in _batched(head.records(), file):
                 errors = {}
                 if set(map(len, rows)) != {len(names)}:
                     for position, row in enumerate(rows):
@@ -157,18 +167,39 @@ class JsonLinesReader(TableReader):
         self._types: dict[str, set[type]] = {}
 
     def batches(self, path: str) -> Iterator[tuple[Batch, list[str]]]:
-        with _open_text(path, text_encoding(self.recipe)) as file:
+        earlier, own = set(self._types), set[str]()
+        with TableText(path, text_encoding(self.recipe)) as file:
             filled = ((number, line) for number, line in enumerate(map(str.strip, file), 1) if line)
-            for lines, texts in _batched(filled, len):
+            for lines, texts in _batched(filled, file):
                 errors: dict[int, str] = {}
-                rows = _objects_in(texts) or [self._parse(text, at, errors) for at, text in enumerate(texts)]
-                names = {name: None for keys in dict.fromkeys(map(tuple, rows)) for name in keys}
-                if len(names.keys() | self._types.keys()) > MOST_COLUMNS:
-                    raise DataError(f"{shown_path(path)} has more than {MOST_COLUMNS:,} different keys.")
-                columns: dict[str, Sequence[Any]] = {name: list(map(dict.get, rows, repeat(name))) for name in names}
+                rows = list(_objects_in(texts) or (self._parse(text, at, errors) for at, text in enumerate(texts)))
+                columns = self._columns_of(path, rows)
+                types = {name: set(map(type, cells)) for name, cells in columns.items()}
+                nested = [columns[name] for name, found in types.items() if not found.isdisjoint((dict, list))]
+                for at in _too_deep(nested, texts):
+                    rows[at], errors[at] = {}, _TOO_DEEP
+                columns = self._columns_of(path, rows) if errors else columns
                 for name, cells in columns.items():
-                    self._types.setdefault(name, set()).update(map(type, cells))
+                    self._types.setdefault(name, set()).update(types[name])
+                    if self._is_text(name) and not types[name] <= {str, type(None)}:
+                        columns[name] = [_as_typed(cell, text, name) for cell, text in zip(cells, texts)]
+                own |= columns.keys()
                 yield Batch(path, lines, columns, errors), texts
+        if earlier and own and 2 * len(earlier & own) <= min(len(earlier), len(own)):
+            raise DataError(
+                f"{shown_path(path)} has other keys than the files before it, such as {min(own - earlier)!r}, so they "
+                "are not one table. Name the files of one with a glob."
+            )
+
+    def _columns_of(self, path: str, rows: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
+        names = {name: None for keys in dict.fromkeys(map(tuple, rows)) for name in keys}
+        if len(names.keys() | self._types.keys()) > MOST_COLUMNS:
+            raise DataError(f"{shown_path(path)} has more than {MOST_COLUMNS:,} different keys.")
+        return {name: list(map(dict.get, rows, repeat(name))) for name in names}
+
+    def _is_text(self, name: str) -> bool:
+        meanings = (self.recipe.columns or {}).items()
+        return any(kind == "text" and find_column(wanted, [name]) for wanted, kind in meanings)
 
     @staticmethod
     def _parse(text: str, position: int, errors: dict[int, str]) -> dict[str, Any]:
@@ -177,7 +208,10 @@ class JsonLinesReader(TableReader):
             if isinstance(row, dict):
                 return row
             cause = f"it is a JSON {type(row).__name__}"
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            errors[position] = _TOO_DEEP
+            return {}
+        except ValueError as error:
             cause = f"it is not valid JSON ({str(error).replace(': line 1 ', ': ').partition(' (char ')[0]})"
         errors[position] = f"{cause}. JSON Lines has one {{...}} object on each line, and nothing else"
         return {}
@@ -188,35 +222,30 @@ class JsonLinesReader(TableReader):
         self.kinds = {name: self.meaning(name) or ("float" if name in mixed else "json") for name in self.names}
 
     def finish(self, name: str, cells: Sequence[Any]) -> Sequence[Any]:
-        if self.kinds[name] == "float":
-            return [float(cell) if type(cell) is int and abs(cell) <= 2**53 else cell for cell in cells]
-        return cells
+        return as_floats(name, cells) if self.kinds[name] == "float" else cells
 
 
-class ParquetReader(TableReader):
-    unit = "record"
-
-    def batches(self, path: str) -> Iterator[tuple[Batch, list[str]]]:
-        import pyarrow.parquet
-
-        from h5press.sources.parquet_cells import from_arrow, row_texts
-
-        try:
-            with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-                names, done = self._adopt_names(path, file.schema_arrow.names), 0
-                size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
-                count = max(1, min(_BATCH_ROWS, _BATCH_BYTES * file.metadata.num_rows // max(1, size)))
-                used = {stored: name for stored, name in zip(file.schema_arrow.names, names) if self.is_used(name)}
-                for batch in file.iter_batches(count, columns=list(used) or None):
-                    columns: dict[str, Sequence[Any]] = {
-                        name: from_arrow(batch[stored], f"{shown_path(path)}, column {name!r}")
-                        for stored, name in used.items()
-                    }
-                    facts = row_texts([columns[name] for name in self.names if name in columns])
-                    yield Batch(path, range(done + 1, done + len(batch) + 1), columns, {}), facts
-                    done += len(batch)
-        except pyarrow.ArrowException as error:
-            raise DataError(f"{shown_path(path)} cannot be read as Parquet: {error}") from None
+def _too_deep(columns: list[Sequence[Any]], texts: list[str]) -> Iterator[int]:
+    for at, text in enumerate(texts if columns else ()):
+        level = [cells[at] for cells in columns] if text.count("[") + text.count("{") > MOST_NESTING else []
+        for _ in range(MOST_NESTING + 1 if level else 0):
+            parts = (node.values() if type(node) is dict else node for node in level if type(node) in (dict, list))
+            level = [node for part in parts if not PLAIN.issuperset(map(type, part)) for node in part]
+        if level:
+            yield at
 
 
-READERS: dict[str | None, type[TableReader]] = {"csv": CsvReader, "jsonl": JsonLinesReader, "parquet": ParquetReader}
+def _as_typed(cell: Any, line: str, name: str) -> str | None:
+    """1.10 is not 1.1."""
+    if type(cell) is float:
+        cell = json.loads(line, parse_float=str, parse_constant=str)[name]
+    return cell if cell is None or type(cell) is str else json.dumps(cell, ensure_ascii=False)
+
+
+def as_floats(name: str, cells: Sequence[Any]) -> list[Any]:
+    """An integer that a float cannot hold is left, to be refused with its row."""
+    exact = (type(cell) is str or (isinstance(cell, int | np.integer) and abs(int(cell)) <= 2**53) for cell in cells)
+    try:
+        return [float(cell) if is_exact else cell for cell, is_exact in zip(cells, exact)]
+    except ValueError as error:
+        raise DataError(f"Column {name!r} is to be float, but not all its cells are numbers: {error}") from None

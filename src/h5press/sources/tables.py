@@ -6,72 +6,97 @@ import os
 import pickle
 import unicodedata
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from gzip import BadGzipFile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_hexdigest
 from zstandard import ZstdError
 
 from h5press.errors import DataError, RecipeError
 from h5press.format.structure import Structure
-from h5press.format.values import whole
+from h5press.format.values import dumps, whole
 from h5press.recipe import Recipe, suggest
-from h5press.sources.base import Inputs, hash_texts, shown_path
-from h5press.sources.classes import class_name, number_classes
+from h5press.sources.base import Inputs, hash_texts, identities_of, numbered_repeats, shown_path
+from h5press.sources.classes import UNLABELLED, class_name, number_labels
 from h5press.sources.media import MediaSource, read_file
-from h5press.sources.table_files import READERS, Batch, find_column, table_format
+from h5press.sources.table_files import (
+    STRETCH_COLUMNS,
+    Batch,
+    CsvReader,
+    JsonLinesReader,
+    TableReader,
+    find_column,
+    table_format,
+)
 from h5press.storage.files import Array
 
 _FILE_KINDS = ("image", "mask", "audio", "npy")
+_STRETCH = "\0stretch"
 
 
 class TableSource(MediaSource):
     kind = "table"
 
-    def __init__(self, location: str, paths: list[str], recipe: Recipe, scratch: Path) -> None:
+    def __init__(self, location: str, files: dict[str, dict[str, Any]], recipe: Recipe, scratch: Path) -> None:
+        """`files` has each path, with the columns that the path itself stands for."""
         self._meanings: dict[str, str] = dict(recipe.columns or {})
         super().__init__(location, recipe, set(self._meanings.values()))
-        formats = set(map(table_format, paths))
-        if len(formats) > 1:
-            raise DataError(
-                f"{shown_path(location)} mixes {' and '.join(sorted(map(str, formats)))} files. Use a glob."
-            )
-        self._reader = READERS[formats.pop()](recipe)
+        self._reader = _reader_for(location, files, recipe)
         self._file_columns = [name for name, kind in self._meanings.items() if kind in _FILE_KINDS]
         self.has_files = bool(self._file_columns)
+        self._key_column = recipe.key or next(iter(self._file_columns), None)
+        self._reader.reads_whole_rows |= bool(recipe.split) and not (self._key_column or recipe.split_by)
+        stored_classes = self._stored_classes(list(files))
         self._staged = scratch / "table"
         self._starts, self._positions = [0], list[int]()
         self._cached: tuple[range, Batch] | None = None
-        keys, facts, labels = self._stage(paths)
+        keys, facts, labels = self._stage(files)
         self.length, self.notes = self._starts[-1], self._reader.notes
         if not self.length:
             raise DataError(f"{shown_path(location)} has no rows.")
-        self._settle_columns()
+        self._settle_columns(list(next(iter(files.values()))))
         self._numbers: dict[str, dict[str, int]] = {}
         for name, found in labels.items():
-            classes = self.classes[name] = number_classes(set(found) - {""}, recipe, name, numeric=True)
-            numbers = self._numbers[name] = {label: number for number, label in enumerate(classes)}
+            self.classes[name], numbers = number_labels(set(found) - {""}, recipe, name, stored_classes.get(name))
+            self._numbers[name] = numbers
+            if UNLABELLED not in numbers and (count := found.count(UNLABELLED)):
+                self.notes.append(f"{count:,} rows have -1 as {name!r}, which means no class. They get None.")
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
-        self._inputs: Inputs | None = Inputs(_numbered_repeats(keys), facts)
+        self._inputs: Inputs | None = Inputs(numbered_repeats(keys), facts)
 
-    def _stage(self, paths: list[str]) -> tuple[list[str], Array, dict[str, list[str]]]:
+    def _stored_classes(self, paths: list[str]) -> dict[str, list[str]]:
+        """A column whose classes the files name is a class column, unless the recipe says otherwise."""
+        first, *others = map(self._reader.stored_classes, paths)
+        if odd := [path for path, found in zip(paths[1:], others) if found != first]:
+            raise DataError(f"{shown_path(odd[0])} names its classes unlike {shown_path(paths[0])}. Pack them apart.")
+        stored = {}
+        for name, classes in first.items():
+            spelled = find_column(name, list(self._meanings)) or find_column(name, self.recipe.select or [name])
+            if spelled and self._meanings.setdefault(spelled, "class") == "class":
+                stored[spelled] = classes
+        return stored
+
+    def _stage(self, files: dict[str, dict[str, Any]]) -> tuple[list[str], Array, dict[str, list[str]]]:
         keys: list[str] = []
         facts = [np.empty(0, np.uint64)]
         labels: dict[str, list[str]] = {name: [] for name, kind in self._meanings.items() if kind == "class"}
-        key_column = self.recipe.key or next(iter(self._file_columns), None)
         with self._staged.open("wb") as staged, _without_collecting():
-            for path in paths:
+            for path, from_path in files.items():
                 try:
                     for batch, contents in self._reader.batches(path):
+                        for name, value in from_path.items():
+                            if find_column(name, [*self._reader.names, *batch.columns]) is None:
+                                batch.columns[name] = [value] * len(contents)
                         self._positions.append(staged.tell())
                         self._starts.append(self._starts[-1] + len(contents))
                         pickle.dump(batch, staged, pickle.HIGHEST_PROTOCOL)
-                        facts.append(hash_texts(contents))
-                        keys += _keys_of(batch, key_column, facts[-1])
+                        hashes = hash_texts(contents)
+                        facts.append(hashes + hash_texts([repr(from_path)]) if from_path else hashes)
+                        keys += _keys_of(batch, self._key_column, hashes)
                         for name, found in labels.items():
                             found += _map_labels(_cells_of(batch, name), str)
                 except UnicodeError as error:
@@ -83,22 +108,32 @@ class TableSource(MediaSource):
                     raise DataError(f"{shown_path(path)} cannot be decompressed: {error}") from None
         return keys, np.concatenate(facts), labels
 
-    def _settle_columns(self) -> None:
+    def _settle_columns(self, from_paths: list[str]) -> None:
         """Maps each column of the pack to the file's. A column that the recipe names takes the recipe's spelling."""
         recipe, where = self.recipe, shown_path(self.location)
         self._reader.settle()
+        names = self._reader.names + [name for name in from_paths if find_column(name, self._reader.names) is None]
         spelling = {}
         for wanted in filter(None, [recipe.key, *(recipe.select or ()), *self._meanings]):
-            found = find_column(wanted, self._reader.names)
+            found = find_column(wanted, names)
             if found is None:
-                raise RecipeError(f"{where} has no column {wanted!r}.{suggest(wanted, self._reader.names)}")
+                raise RecipeError(f"{where} has no column {wanted!r}.{suggest(wanted, names)}")
             spelling[found] = wanted
-        chosen = [find_column(name, self._reader.names) or name for name in recipe.select or self._reader.names]
+        chosen = [find_column(name, names) or name for name in recipe.select or names]
         self._sources = {spelling.get(name, name): name for name in chosen}
         self._file_columns = [name for name in self._file_columns if name in self._sources]
+        stretch = [found for name in STRETCH_COLUMNS if (found := find_column(name, names))]
+        self._stretch_columns = stretch if "audio" in self.kinds and len(stretch) == len(STRETCH_COLUMNS) else []
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._sources)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_inputs": None, "_cached": None}
+
+    def identities(self) -> Array | None:
+        return identities_of(self._inputs.keys) if self._inputs else None
 
     def inputs(self) -> Inputs | None:
         return self._inputs
@@ -115,15 +150,18 @@ class TableSource(MediaSource):
                 staged.seek(self._positions[number])
                 batch: Batch = pickle.load(staged)
             columns = {name: self._finish(name, batch) for name in self._sources}
+            if self._stretch_columns:
+                columns[_STRETCH] = list(zip(*(self._converted(name, batch) for name in self._stretch_columns)))
             cached = self._cached = range(*self._starts[number : number + 2]), batch._replace(columns=columns)
         return cached[1], index - cached[0].start
 
+    def _converted(self, source: str, batch: Batch) -> Sequence[Any]:
+        cells = batch.columns.get(source, [None] * len(batch.lines))
+        return self._reader.finish(source, cells) if source in self._reader.names else cells
+
     def _finish(self, name: str, batch: Batch) -> Sequence[Any]:
-        source = self._sources[name]
-        cells = self._reader.finish(source, batch.columns.get(source, [None] * len(batch.lines)))
-        if name in self._numbers:
-            return _map_labels(cells, self._numbers[name].get)
-        return cells
+        cells = self._converted(self._sources[name], batch)
+        return _map_labels(cells, self._numbers[name].get) if name in self._numbers else cells
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
         if self.has_files:
@@ -143,25 +181,32 @@ class TableSource(MediaSource):
         batch, position = self._batch(index)
         if position in batch.errors:
             raise DataError(batch.errors[position])
-        row: dict[str, Any] = {}
-        for name, cells in batch.columns.items():
-            cell = cells[position]
-            if name not in self._file_columns:
-                row[name] = whole(cell) if type(cell) is dict else cell
-                continue
-            row[name], rate = self._load_cell(name, cell, batch.path)
-            if self._meanings[name] == "audio":
-                shared = list(self._meanings.values()).count("audio") > 1 or "sample_rate" in batch.columns
-                row[f"{name}_sample_rate" if shared else "sample_rate"] = rate
-        return row
+        row = {name: batch.columns[name][position] for name in self._sources}
+        stretch = batch.columns[_STRETCH][position] if self._stretch_columns else None
+        photos: list[bytes] = []
+        files = {}
+        for name in sorted(self._file_columns, key=lambda name: self._meanings[name] == "mask"):
+            files[name] = self._load_cell(name, row[name], batch.path, photos, stretch)
+        loaded: dict[str, Any] = {}
+        for name, cell in row.items():
+            loaded[name], rate = files.get(name) or (whole(cell) if type(cell) is dict else cell, None)
+            if rate:
+                shared = list(self._meanings.values()).count("audio") > 1 or "sample_rate" in row
+                loaded[f"{name}_sample_rate" if shared else "sample_rate"] = rate
+        return loaded
 
-    def _load_cell(self, name: str, cell: Any, table: str) -> tuple[Any, int | None]:
-        path = self._path_in(cell, table)
+    def _load_cell(self, name: str, cell: Any, table: str, photos: list[bytes], stretch: Any) -> tuple[Any, int | None]:
+        """An image is added to `photos`, for the row's masks."""
+        kind, path = self._meanings[name], self._path_in(cell, table)
         data: Any = cell.get("bytes") if isinstance(cell, dict) else cell
         if path is None and not isinstance(data, bytes):
             raise DataError(f"column {name!r} names no file: it holds {cell!r:.60}")
         try:
-            return self.load(self._meanings[name], data if path is None else read_file(path))
+            if kind == "audio" and stretch and stretch[0] is not None:
+                return self.load_stretch(path or data, *stretch)
+            data = data if path is None else read_file(path)
+            photos += [data] * (kind == "image")
+            return self.load(kind, data, photos)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             start = "`root`" if self.recipe.root else "the table's folder; `root` names another"
             raise DataError(f"column {name!r}: there is no file {path}. Paths start at {start}") from None
@@ -181,6 +226,12 @@ class TableSource(MediaSource):
         paths = [os.path.join(root, spelling) for spelling in spellings]
         return next(filter(os.path.exists, paths), paths[0])
 
+    def path_named(self, index: int, column: str) -> str | None:
+        batch, position = self._batch(index)
+        if position in batch.errors:
+            raise DataError(f"{self.locate(index)}: {batch.errors[position]}.")
+        return self._path_in(batch.columns[column][position], batch.path)
+
     def files(self, index: int) -> list[str]:
         batch, position = self._batch(index)
         paths = (self._path_in(batch.columns[name][position], batch.path) for name in self._file_columns)
@@ -189,6 +240,17 @@ class TableSource(MediaSource):
     def locate(self, index: int) -> str:
         batch, position = self._batch(index)
         return f"{shown_path(batch.path)}, {self._reader.unit} {batch.lines[position]} (row {index})"
+
+
+def _reader_for(location: str, paths: Iterable[str], recipe: Recipe) -> TableReader:
+    formats = set(map(table_format, paths))
+    if len(formats) > 1:
+        raise DataError(f"{shown_path(location)} mixes {' and '.join(sorted(map(str, formats)))} files. Use a glob.")
+    if formats == {"parquet"}:
+        from h5press.sources.parquet_files import ParquetReader
+
+        return ParquetReader(recipe)
+    return (CsvReader if formats == {"csv"} else JsonLinesReader)(recipe)
 
 
 @contextmanager
@@ -209,7 +271,17 @@ def _keys_of(batch: Batch, column: str | None, facts: Array) -> list[str]:
     if column is None:
         return hashes
     given = zip(_cells_of(batch, column), hashes)
-    return [str(key) if isinstance(key, (str, int, np.integer)) else hashed for key, hashed in given]
+    return [(key if type(key) is str else _key_text(key)) or hashed for key, hashed in given]
+
+
+def _key_text(key: Any) -> str:
+    if isinstance(key, dict) and key.keys() == {"bytes", "path"}:
+        key = key["bytes"] or key["path"]
+    if isinstance(key, bytes | list | dict | np.ndarray):
+        return xxh3_64_hexdigest(key if isinstance(key, bytes) else dumps(key))
+    if isinstance(key, float | np.floating):
+        return "" if key != key else _label(float(key))
+    return "" if key is None else str(key)
 
 
 def _cells_of(batch: Batch, wanted: str) -> Sequence[Any]:
@@ -227,15 +299,3 @@ def _map_labels(cells: Sequence[Any], function: Callable[[str], Any]) -> list[An
 
 def _label(cell: Any) -> str:
     return "" if cell is None else class_name(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
-
-
-def _numbered_repeats(keys: list[str]) -> list[str]:
-    """Makes keys unique. A repeat ends in a NUL and its number, which no real key does."""
-    if len(set(keys)) == len(keys):
-        return keys
-    seen: Counter[str] = Counter()
-    unique = []
-    for key in keys:
-        seen[key] += 1
-        unique.append(key if seen[key] == 1 else f"{key}\0{seen[key]}")
-    return unique
