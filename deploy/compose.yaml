@@ -30,6 +30,10 @@ services:
       PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH:?set name:password for the Prefect server}
       PREFECT_SERVER_DATABASE_CONNECTION_URL: postgresql+asyncpg://prefect:${POSTGRES_PASSWORD}@database/prefect
       PREFECT_SERVER_UI_API_URL: /api
+      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
+      PREFECT_HOME: /prefect
+    volumes:
+      - server:/prefect
     ports:
       - "4200:4200"
     depends_on:
@@ -54,3 +58,4 @@ services:
 
 volumes:
   database:
+  server:

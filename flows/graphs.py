@@ -10,6 +10,7 @@ from prefect.runtime import flow_run
 from h5press.api.verify import Verification
 from h5press.errors import CancelledError
 from h5press.flows.notifications import dataset_name, notify_failure, print_outcome
+from h5press.flows.prefect_internals import outlive_leases
 from h5press.flows.runs import flow_job
 from h5press.flows.server import connected
 from h5press.packing.job import Summary
@@ -60,3 +61,6 @@ def pack(recipe: Recipe) -> Summary:
 def verify(recipe: Recipe) -> Verification:
     """Recomputes the checksums of a recipe's output, and fails if it is damaged."""
     return stages.verify(recipe)
+
+
+outlive_leases([pack.name, verify.name])

@@ -1,6 +1,7 @@
 """Every use of Prefect's names that its docs do not promise. tests/test_flows.py fails if one of them moves."""
 
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,21 @@ def create_server_app(embedded: bool) -> Any:
     from prefect.server.api.server import create_app
 
     return create_app(ephemeral=embedded, final=True)
+
+
+def outlive_leases(flow_names: Collection[str]) -> None:
+    """Prefect ends a run whose lease a restarted server has forgotten. Ours need none: they lock their output."""
+    from prefect import flow_engine
+    from prefect.context import FlowRunContext
+
+    maintain = vars(flow_engine)["maintain_concurrency_lease"]
+
+    def maintain_leniently(*args: Any, **options: Any) -> Any:
+        context = FlowRunContext.get()
+        is_ours = context and context.flow and context.flow.name in flow_names
+        return maintain(*args, **options | ({"raise_on_lease_renewal_failure": False} if is_ours else {}))
+
+    vars(flow_engine)["maintain_concurrency_lease"] = maintain_leniently
 
 
 def wait_until_recorded(run_ids: list[str]) -> None:

@@ -1,20 +1,23 @@
 """Starts a Prefect server of our own where none is configured, and leaves nothing running."""
 
 import os
-import secrets
 import socket
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
 from h5press.errors import H5pressError, RecipeError
+from h5press.flows.passwords import kept_password, logged_in, new_password, password_file
 
 _START_SECONDS, _STOP_SECONDS = 300, 20
-_PROMPT_RECORDING = {
+_DEFAULTS = {
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
     "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "3",
 }
@@ -23,49 +26,70 @@ _current: ContextVar["Server | None"] = ContextVar("server", default=None)
 
 class Server:
     """It keeps its runs in Prefect's usual database. An embedded one, with no `port`, has no UI or scheduler,
-    and a password that only this process knows."""
+    and a password that only this process knows. If it dies, it is started again."""
 
     def __init__(self, port: int | None) -> None:
-        self.password = os.environ.get("PREFECT_SERVER_API_AUTH_STRING") if port else f"h5press:{secrets.token_hex()}"
+        from prefect.settings import get_current_settings
+
         self.runs: list[str] = []
         try:
-            listener = socket.create_server(("127.0.0.1", port or 0))
+            self._listener = socket.create_server(("127.0.0.1", port or 0))  # requests wait in it for the server
         except OSError as error:
             raise RecipeError(
                 f"Port {port} is not free ({error.strerror}). Pass another with --port or, if a Prefect server "
                 f"runs there, set PREFECT_API_URL=http://127.0.0.1:{port}/api"
             ) from None
-        self.address = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        environment = {**_PROMPT_RECORDING, **os.environ, "PREFECT_SERVER_UI_API_URL": "/api"}
-        environment |= {"PREFECT_SERVER_API_AUTH_STRING": self.password} if self.password else {}
+        self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        settings = get_current_settings()
+        chosen = settings.server.api.auth_string
+        self.password_file = password_file(port) if port and not chosen else None
+        self.password = new_password() if not port else chosen.get_secret_value() if chosen else kept_password(port)
+        self._kind, self._stopping = "full" if port else "embedded", threading.Lock()
+        self._environment = {
+            **_DEFAULTS,
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": settings.server.ui.static_directory or str(settings.home / "ui"),
+            **os.environ,
+            "PREFECT_SERVER_UI_API_URL": "/api",
+            "PREFECT_SERVER_API_AUTH_STRING": self.password,
+        }
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (closed in stop)
-        with listener:  # requests wait in its queue until the server is ready
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-Pm",
-                    "h5press.flows.server_process",
-                    str(listener.fileno()),
-                    "full" if port else "embedded",
-                ],
-                stdin=subprocess.PIPE,
-                stdout=self._output,
-                stderr=subprocess.STDOUT,
-                pass_fds=[listener.fileno()],
-                env=environment,
-                start_new_session=True,  # Ctrl-C must not stop it before the run's end is recorded
-                bufsize=0,
-            )
+        self._process = self._start()
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            [sys.executable, "-Pm", "h5press.flows.server_process", str(self._listener.fileno()), self._kind],
+            stdin=subprocess.PIPE,
+            stdout=self._output,
+            stderr=subprocess.STDOUT,
+            pass_fds=[self._listener.fileno()],
+            env=self._environment,
+            start_new_session=True,  # Ctrl-C must not stop it before the run's end is recorded
+            bufsize=0,
+        )
+
+    def _keep_alive(self) -> None:
+        while True:
+            self._process.wait()
+            time.sleep(1)
+            with self._stopping:
+                if self._listener.fileno() < 0:
+                    return
+                self._process = self._start()
+                self.tell(" ".join(self.runs))
 
     def wait_until_ready(self) -> None:
         import httpx
 
-        try:
-            httpx.get(f"{self.address}/api/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
-        except httpx.HTTPError:
-            self._output.seek(0)
-            last_lines = "\n".join(self._output.read().decode(errors="replace").splitlines()[-5:])
-            raise H5pressError(f"The Prefect server did not start. Is PREFECT_HOME writable?\n{last_lines}") from None
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(httpx.HTTPError):
+                if httpx.get(f"{self.address}/api/health", timeout=2, trust_env=False).is_success:
+                    threading.Thread(target=self._keep_alive, daemon=True).start()
+                    return
+                break
+        self._output.seek(0)
+        last_lines = "\n".join(self._output.read().decode(errors="replace").splitlines()[-5:])
+        raise H5pressError(f"The Prefect server did not start. Is PREFECT_HOME writable?\n{last_lines}")
 
     def tell(self, line: str) -> None:
         assert self._process.stdin is not None
@@ -74,6 +98,8 @@ class Server:
 
     def stop(self) -> None:
         """Closing its input ends it, as this process's death would."""
+        with self._stopping:
+            self._listener.close()
         assert self._process.stdin is not None
         self._process.stdin.close()
         try:
@@ -96,8 +122,9 @@ def connected(port: int | None = None, meanwhile: Callable[[], object] = lambda:
     """Makes sure that Prefect has a server. `meanwhile` is called while one starts."""
     from prefect import settings
 
-    if settings.get_current_settings().api.url:
-        yield None
+    if url := settings.get_current_settings().api.url:
+        with logged_in(url):
+            yield None
         return
     with ExitStack() as stack:
         server = Server(port)

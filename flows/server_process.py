@@ -10,8 +10,9 @@ from pathlib import Path
 import httpx
 import uvicorn
 
+from h5press.flows.gate import Gate
 from h5press.flows.prefect_internals import create_server_app
-from h5press.storage.publish import locked
+from h5press.storage.locks import locked
 
 
 def _mark_crashed(port: int, run_ids: list[str]) -> None:
@@ -29,9 +30,8 @@ def main() -> None:
 
     listener = socket.socket(fileno=int(sys.argv[1]))
     port = listener.getsockname()[1]
-    config = uvicorn.Config(
-        create_server_app(embedded=sys.argv[2] == "embedded"), log_level="error", timeout_graceful_shutdown=2
-    )
+    app = Gate(create_server_app(embedded=sys.argv[2] == "embedded"), os.environ["PREFECT_SERVER_API_AUTH_STRING"])
+    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)
     home = Path(get_current_settings().home)
     home.mkdir(parents=True, exist_ok=True)
 

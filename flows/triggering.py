@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 from uuid import UUID
 
 import httpx
@@ -14,15 +14,18 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import ArtifactFilter, LogFilter
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Cancelling
 
 from h5press.errors import H5pressError
+from h5press.flows.passwords import entrance, logged_in
 from h5press.tasks.artifacts import SUMMARY_DESCRIPTION
 
 _LOCAL_API = "http://127.0.0.1:4200/api"
 _ROUTINE = ("Finished in state", "Running hook", "Hook ")  # errors are left out too: the last line has the cause
-_POLL_SECONDS, _OUTAGE_SECONDS = 1.0, 60
+_POLL_SECONDS, _OUTAGE_SECONDS = 1.0, 300
+_REFUSALS = (400, 401, 403, 422)
+T = TypeVar("T")
 
 
 class RunError(H5pressError):
@@ -53,7 +56,8 @@ def server_errors() -> Iterator[None]:
             raise
         if error.response.status_code in (401, 403):
             message = (
-                f"The Prefect server at {url} refused the credentials. Set PREFECT_API_AUTH_STRING, or PREFECT_API_KEY."
+                f"The Prefect server at {url} refused the credentials. Set PREFECT_API_AUTH_STRING, or "
+                "PREFECT_API_KEY. For one that `h5press serve` started, be the same user, with the same PREFECT_HOME."
             )
             raise RunError("unauthorized", message) from None
         raise RunError(
@@ -69,7 +73,7 @@ def trigger(
     It uses no idempotency key: a repeated CI job would get its old run back, even a failed one.
     """
     with (
-        temporary_settings({PREFECT_API_URL: get_current_settings().api.url or _LOCAL_API}),
+        logged_in(get_current_settings().api.url or _LOCAL_API) as password,
         server_errors(),
         get_client(sync_client=True) as client,
     ):
@@ -80,7 +84,9 @@ def trigger(
             raise RunError("not-found", f"There is no deployment {name!r}. The server has: {known}.") from None
         recipe = {**deployment.parameters.get("recipe", {}), **overrides}
         run = client.create_flow_run_from_deployment(deployment.id, parameters={"recipe": recipe})
-        url = f"{_public(get_current_settings().ui_url or '').rstrip('/')}/runs/flow-run/{run.id}"
+        settings = get_current_settings()
+        ui = _public((settings.api.url if password else settings.ui_url) or "").rstrip("/").removesuffix("/api")
+        url = f"{entrance(ui, password)}/runs/flow-run/{run.id}"
         try:
             say(f"Started {url}")
             run = _follow(client, run.id, timeout, start_timeout, say, url)
@@ -95,9 +101,22 @@ def trigger(
             cause = (run.state.message or "no reason was given").removeprefix("Flow run encountered an exception: ")
             raise RunError(status, f"The run {verb}: {cause}", url)
         chosen: Any = {"flow_run_id": {"any_": [run.id]}}
-        artifacts = client.read_artifacts(artifact_filter=ArtifactFilter(**chosen))
+        artifacts = _patiently(lambda: client.read_artifacts(artifact_filter=ArtifactFilter(**chosen)))
         summary: Any = next((found.data for found in artifacts if found.description == SUMMARY_DESCRIPTION), "{}")
         return {**json.loads(summary), "status": "completed", "url": url}
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    """A server that restarts, or a proxy that gives up on one request, is no reason to cancel a run."""
+    deadline = time.monotonic() + _OUTAGE_SECONDS
+    while True:
+        try:
+            return ask()
+        except httpx.HTTPError as error:
+            is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.status_code in _REFUSALS
+            if is_refusal or time.monotonic() > deadline:
+                raise
+            time.sleep(_POLL_SECONDS)
 
 
 def _cancel(client: SyncPrefectClient, run_id: UUID) -> None:
@@ -115,30 +134,28 @@ def _follow(
     say: Callable[[str], None],
     url: str,
 ) -> FlowRun:
-    began = heard = time.monotonic()
+    began = time.monotonic()
     chosen: Any = {"flow_run_id": {"any_": [run_id]}}
     relayed: set[UUID] = set()
     ended = False
+
+    def look() -> FlowRun:
+        run = client.read_flow_run(run_id)
+        # A line can be stored after later ones, so each look goes back a little.
+        while fresh := [
+            line
+            for line in client.read_logs(LogFilter(**chosen), 200, max(0, len(relayed) - 50))
+            if line.id not in relayed
+        ]:
+            relayed.update(line.id for line in fresh)
+            for line in (
+                line for line in fresh if line.level < logging.ERROR and not line.message.startswith(_ROUTINE)
+            ):
+                say(line.message)
+        return run
+
     while True:
-        try:
-            run = client.read_flow_run(run_id)
-            # A line can be stored after later ones, so each look goes back a little.
-            while fresh := [
-                line
-                for line in client.read_logs(LogFilter(**chosen), 200, max(0, len(relayed) - 50))
-                if line.id not in relayed
-            ]:
-                relayed.update(line.id for line in fresh)
-                for line in (
-                    line for line in fresh if line.level < logging.ERROR and not line.message.startswith(_ROUTINE)
-                ):
-                    say(line.message)
-            heard = time.monotonic()
-        except httpx.TransportError:
-            if time.monotonic() - heard > _OUTAGE_SECONDS:
-                raise
-            time.sleep(_POLL_SECONDS)
-            continue
+        run = _patiently(look)
         if ended:
             return run
         ended, waited = (

@@ -14,7 +14,7 @@ from PIL import Image
 
 from h5press import H5pressError, HDFDataset
 from h5press.format.direct import batch_getter, value_getter
-from h5press.format.images import check_image, decode_image
+from h5press.format.images import decode_image
 from h5press.format.values import dumps
 from h5press.packing.usual_rows import UsualRows
 from h5press.sources import parquet_cells
@@ -107,14 +107,14 @@ def test_the_quick_check_of_a_jpeg_agrees_with_a_full_decode(progressive, mode, 
     at = int(share * len(whole))
     data = whole[:at] if byte is None else whole[:at] + bytes([byte]) + whole[at + 1 :]
 
-    def passes(function):
+    def passes(size):
         try:
-            function(data, "RGB", None)
+            decode_image(data, "RGB", None, size)
         except H5pressError:
             return False
         return True
 
-    assert passes(check_image) == passes(decode_image)
+    assert passes(1) == passes(None)
 
 
 NUMBERS = st.integers(0, 100)

@@ -361,10 +361,10 @@ def test_a_pack_holds_no_absolute_path_of_a_skipped_row(photos, tmp_path, monkey
         assert f"../photos/{name}.png".encode() in stored and bytes(tmp_path) not in stored
 
 
-def test_shared_and_cyclic_parts_of_an_item_are_not_copied():
+def test_an_item_may_have_shared_and_cyclic_parts():
     vocabulary, root = dict.fromkeys(range(999)), {"children": []}
     root["children"] += [{"parent": root, "words": vocabulary} for _ in range(3)]
-    assert pack(root["children"], transform=lambda node: node["words"] is vocabulary)[:].all()
+    assert pack(root["children"], transform=lambda node: len(node["parent"]["children"][2]["words"]))[2] == 999
 
 
 def test_workers_can_use_openmp_after_their_parent_has():

@@ -202,6 +202,7 @@ def test_a_file_overwritten_in_place_or_replaced_is_never_mixed(ds):
     pack(ROWS[::-1])
     assert ds[0, "y"] == 0
     ds.close()
+    pack(ROWS[::-1])
     with pytest.raises(H5pressError, match="version being read is gone"):
         pickle.loads(pickled)[0]
     fresh = HDFDataset("out.h5")

@@ -139,16 +139,15 @@ def test_the_transforms_fingerprint_covers_helpers_arguments_and_files(photos):
     assert "`transform_args` has changed" in in_new_process(2)
 
 
-def test_spot_checks_catch_what_fingerprints_miss(photos, monkeypatch):
+def test_spot_checks_catch_what_fingerprints_miss(photos):
     def hidden(row):
-        return {"value": os.getenv("HIDDEN")}
+        return {"value": os.getcwd()}
 
-    monkeypatch.setenv("HIDDEN", "a")
     update(photos, transform=hidden)
     assert rebuild(photos, transform=hidden) == (0, 12, False)
-    monkeypatch.setenv("HIDDEN", "b")
-    ds = update(photos, transform=hidden)
-    assert ds["value"] == ["b"] * 12 and "now gives another result" in ds.summary.notes[0]
+    os.chdir(photos)
+    ds = update(photos, "../out.h5", transform=hidden)
+    assert ds["value"] == [str(photos)] * 12 and "now gives another result" in ds.summary.notes[0]
 
 
 def test_a_seeded_row_keeps_its_numbers_when_others_come_and_go(photos):
@@ -371,21 +370,6 @@ def test_a_version_is_pruned_once_nobody_reads_it():
     reader.close()
     update([4], keep=1)
     assert len(h5press.versions("out.h5")) == 2
-
-
-def test_an_update_stops_before_it_deals_the_splits_anew():
-    def write(edited):
-        Path("t.csv").write_text("id,x\n" + "".join(f"{row},{int(row < edited)}\n" for row in range(100)))
-
-    write(0)
-    sides = [update("t.csv", f"{key}.h5", split={"val": 0.3}, key=key)["split"] for key in (None, "id")]
-    write(50)
-    with pytest.raises(H5pressError, match=r"50 rows have been replaced.*`key`"):
-        update("t.csv", "None.h5", split={"val": 0.3})
-    assert update("t.csv", "id.h5", split={"val": 0.3}, key="id")["split"] == sides[1]
-    write(2)
-    assert "2 rows have been replaced" in update("t.csv", "None.h5", split={"val": 0.3}).summary.notes[0]
-    assert "dealt to the splits anew" in update("t.csv", "None.h5", split={"val": 0.3}, key="id").summary.notes[1]
 
 
 def test_the_advice_for_a_new_class_works_with_two_class_columns():

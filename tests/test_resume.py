@@ -23,8 +23,9 @@ from h5press.api import pack as api
 from h5press.packing import attributes
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
+sys.delay = float(os.getenv("DELAY", 0))  # where it is no input of the transform
 def slow(row):
-    time.sleep(float(os.getenv("DELAY", 0)))
+    time.sleep(sys.delay)
     return row
 if stage := os.getenv("KILL_BEFORE"):
     setattr(attributes if stage == "publish" else api, stage, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
@@ -102,10 +103,10 @@ def test_a_row_that_kills_workers_is_named(skip_scan):
 @pytest.mark.parametrize("kind", ["list", "stream", "skip_scan"])
 def test_a_source_without_fingerprints_resumes_only_when_asked(kind, monkeypatch):
     def attempt(**options):
-        source = iter(range(1000)) if kind == "stream" else range(1000)
+        rows = [None if str(row) == os.getenv("BAD") else row for row in range(1000)]
         return pack(
-            source,
-            transform=lambda row: row + 0 // (str(row) != os.getenv("BAD")),
+            iter(rows) if kind == "stream" else rows,
+            transform=lambda row: row + 0,
             num_workers=0,
             skip_scan=kind == "skip_scan",
             **options,

@@ -46,8 +46,11 @@ def serving(tmp_path_factory):
         command, folder / "log", cwd=folder, env=environment | {"PREFECT_HOME": str(folder / "home")}
     ) as process:
         wait_for(lambda: f"The UI is at http://127.0.0.1:{port}" in (folder / "log").read_text())
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", timeout=60) as api:
-            yield SimpleNamespace(folder=folder, api=api, commit=commit, url=f"http://127.0.0.1:{port}")
+        auth = tuple((folder / f"home/h5press-{port}.password").read_text().strip().split(":"))
+        with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", auth=auth, timeout=60) as api:
+            yield SimpleNamespace(
+                process=process, auth=auth, folder=folder, api=api, commit=commit, url=f"http://127.0.0.1:{port}"
+            )
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
         assert process.wait(60) == 0
@@ -57,6 +60,7 @@ def serving(tmp_path_factory):
 @pytest.fixture
 def served(serving, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", f"{serving.url}/api")
+    monkeypatch.setenv("PREFECT_HOME", str(serving.folder / "home"))
     (serving.folder / "busy").unlink(missing_ok=True)
     return serving
 

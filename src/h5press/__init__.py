@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from h5press.datasets.volumes import LazyH5VolumeDataset
     from h5press.datasets.windows import WindowDataset
     from h5press.errors import H5pressError
+    from h5press.packing.dependencies.stateless import stateless
     from h5press.recipe import Recipe
     from h5press.sources.base import SKIP
     from h5press.storage.lazy_array import LazyArray
@@ -38,6 +39,7 @@ __all__ = [
     "pack_to_hdf",
     "pin",
     "rollback",
+    "stateless",
     "verify",
     "versions",
 ]
@@ -54,6 +56,7 @@ _HOMES = {
     "datasets.volumes": ["LazyH5VolumeDataset"],
     "datasets.windows": ["WindowDataset"],
     "errors": ["H5pressError"],
+    "packing.dependencies.stateless": ["stateless"],
     "recipe": ["Recipe"],
     "sources.base": ["SKIP"],
     "storage.lazy_array": ["LazyArray"],

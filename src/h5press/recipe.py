@@ -73,9 +73,7 @@ class Recipe(BaseModel):
         "What a table's cells mean, as column: image, mask, audio, npy, class, text or float."
     )
     root: PathText | None = _option("The folder where a table's paths start, if not the table's own.")
-    key: str | None = _option(
-        "The column that identifies a row, for `diff`, `seed` and `split`. A folder's is `path`."
-    )
+    key: str | None = _option("The column that identifies a row, for `diff`, `seed` and `split`. A folder's is `path`.")
     header: bool | None = _option("Whether a CSV file has a line of column names, where that cannot be told.")
     classes: list[str] | dict[str, list[str]] | PathText | None = _option(
         "Fixes the class numbers: a list, a text file, another pack, or {column: list}."

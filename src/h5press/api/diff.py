@@ -1,22 +1,15 @@
 """What differs between two packs: their columns, and their rows by key."""
 
-import os
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
-from h5press.errors import DataError
-from h5press.format.encode import convert
-from h5press.format.opening import find_version, open_table
-from h5press.format.padded import row_blocks
+from h5press.format.cell_hashes import MIX, cell_hashes, common_types
+from h5press.format.opening import open_table
 from h5press.format.table import Table
-from h5press.format.types import ValueType, unify
+from h5press.format.types import ValueType
 from h5press.storage.files import Array, FileRef, StrPath
-
-_MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass
@@ -45,20 +38,15 @@ class Difference:
         return {**asdict(self), "same": self.same}
 
 
-def _open(path: StrPath) -> Table:
-    file, _, digest = os.fspath(path).rpartition("@")
-    return open_table(find_version(file, digest) if file and not os.path.exists(path) else FileRef.to(path))
-
-
 def diff(a: StrPath, b: StrPath) -> Difference:
     """Compares two packs, reading both. `FILE@DIGEST` names a kept version."""
-    return compare(_open(a), _open(b))
+    return compare(open_table(FileRef.to(a)), open_table(FileRef.to(b)))
 
 
 def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Difference:
     """`by_fingerprint` compares the inputs in place of the rows, which reads next to nothing."""
     keyed = all(table.ledger() is not None for table in (before, after))
-    types = {} if by_fingerprint and keyed else _common_types(before, after)
+    types = {} if by_fingerprint and keyed else common_types(before, after)
     old, new = (_hashes(table, types, keyed, by_fingerprint) for table in (before, after))
     return Difference(
         _schema_changes(before, after),
@@ -85,29 +73,10 @@ def _schema_changes(before: Table, after: Table) -> list[str]:
     return changes
 
 
-def _common_types(before: Table, after: Table) -> dict[str, ValueType | None]:
-    """A column that was merely widened has not changed in every row."""
-    types: dict[str, ValueType | None] = {}
-    for name in before.schema.columns.keys() & after.schema.columns.keys():
-        try:
-            types[name] = unify({table.schema.columns[name].type for table in (before, after)})
-        except DataError:
-            types[name] = None
-    return dict(sorted(types.items()))
-
-
 def _row_hashes(table: Table, types: dict[str, ValueType | None]) -> Array:
     hashes = np.ones(table.schema.length, np.uint64)
     for name, common in types.items():
-        for rows in row_blocks(table.schema.columns[name]):
-            cells = table.read([name], rows)[0]
-            with suppress(DataError):  # it then differs, which is true
-                cells = convert(cells, common or cells.type)
-            data, bounds = cells.values.view(np.uint8).data, (cells.offsets() * cells.values.itemsize).tolist()
-            mixed = np.array([xxh3_64_intdigest(data[a:b]) for a, b in zip(bounds, bounds[1:])], np.uint64)
-            for sizes in (*cells.shape_table().T, cells.mask()):
-                mixed = mixed * _MIX + sizes.astype(np.uint64)
-            hashes[rows.start : rows.stop] = hashes[rows.start : rows.stop] * _MIX + mixed
+        hashes = hashes * MIX + cell_hashes(table, name, common)
     return hashes
 
 

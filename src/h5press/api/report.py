@@ -9,8 +9,9 @@ from tqdm import tqdm
 
 from h5press.errors import H5pressError
 from h5press.format.opening import open_table
-from h5press.format.records import is_pack
+from h5press.format.records import is_pack, record_names
 from h5press.format.table import Table
+from h5press.format.types import ENCODED_LEAVES
 from h5press.storage.codecs import filters_of
 from h5press.storage.files import FileRef, StrPath, hdf5_errors
 from h5press.storage.locate import dataset_keys, layout_of, resolve
@@ -41,6 +42,9 @@ def describe(path: StrPath) -> dict[str, Any]:
 
 def _describe_pack(table: Table) -> dict[str, Any]:
     statistics = table.json_record("statistics", {})
+    for number, column in enumerate(table.schema.columns.values()):
+        if column.type.leaf in ENCODED_LEAVES and f"sizes.{number}" not in record_names(table.file):
+            statistics[column.name] = {}  # its lengths are those of the files, in bytes
     columns = [
         {
             "name": name,

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from h5press.errors import FileError
 from h5press.format.checksums import find_damage
-from h5press.format.opening import open_pack, pick_version
-from h5press.storage.files import StrPath, beside
-from h5press.storage.publish import keep_version, kept_link, kept_versions, locked, pin_marker, sync
+from h5press.format.opening import open_pack
+from h5press.storage.files import StrPath, beside, kept_versions, pick_version
+from h5press.storage.locks import locked
+from h5press.storage.publish import keep_version, kept_link, pin_marker, sync
 
 
 @dataclass

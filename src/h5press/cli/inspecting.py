@@ -7,18 +7,19 @@ from pathlib import Path
 import h5press
 from h5press.api.report import Section, as_text, describe, sections, size_text
 from h5press.cli.outcome import Outcome, UsageError
+from h5press.errors import refuse_url
 
 
 def show(arguments: Namespace) -> Outcome:
     report = describe(arguments.path)
     if arguments.html:
-        import h5py
+        from h5press.api.page import as_html, is_page
 
-        from h5press.api.page import as_html
-
-        if h5py.is_hdf5(arguments.html):
-            raise UsageError(f"--html would overwrite the HDF5 file {arguments.html}. Name a page, as in report.html.")
-        Path(arguments.html).write_text(as_html(arguments.path), "utf-8", "backslashreplace")
+        refuse_url(arguments.html)
+        page = Path(arguments.html)
+        if page.is_file() and page.stat().st_size and not is_page(page):
+            raise UsageError(f"--html would overwrite {page}, which h5press did not write. Name a new page.")
+        page.write_text(as_html(arguments.path), "utf-8", "backslashreplace")
     return Outcome(report, as_text(sections(report)))
 
 

@@ -15,6 +15,7 @@ from h5press.api.report import Section, as_markdown, as_text, summary_section
 from h5press.cli.arguments import given_options, parse_value
 from h5press.cli.outcome import Outcome, UsageError, say
 from h5press.errors import RecipeError
+from h5press.flows.passwords import entrance
 from h5press.flows.server import connected
 from h5press.recipe import Recipe, anchor_paths
 
@@ -51,9 +52,9 @@ def _quiet_runs() -> None:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
 
 
-def _quiet_prefect() -> None:
-    _quiet_runs()
-    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
+def _patient_runs() -> None:
+    """Prefect tries again after a 502 or a 503, but not after a proxy's 504."""
+    os.environ.setdefault("PREFECT_CLIENT_RETRY_EXTRA_CODES", "504")
 
 
 def _recipe_of(arguments: Namespace) -> Recipe:
@@ -73,7 +74,8 @@ def _recipe_of(arguments: Namespace) -> Recipe:
 def pack(arguments: Namespace) -> Outcome:
     with _usage():
         recipe = _recipe_of(arguments)
-    _quiet_prefect()
+    _quiet_runs()
+    _patient_runs()
     logging.getLogger("h5press").addHandler(_Stderr(logging.WARNING))
     with _ci_failure(), _stdout_for_results(), connected(meanwhile=lambda: import_module("h5press.flows.graphs")):
         from h5press.flows.graphs import pack as pack_flow
@@ -85,6 +87,7 @@ def pack(arguments: Namespace) -> Outcome:
 
 
 def serve(arguments: Namespace) -> Outcome:
+    _patient_runs()
     from prefect.settings import get_current_settings
 
     from h5press.flows import serving
@@ -93,11 +96,13 @@ def serve(arguments: Namespace) -> Outcome:
     with _usage():
         deployments = serving.deployments_of(arguments.recipes)
     with suppress(KeyboardInterrupt), connected(arguments.port) as server, server_errors():
-        address = server.address if server else get_current_settings().ui_url
+        address = entrance(server.address, server.password) if server else get_current_settings().ui_url
         names = list(dict.fromkeys(deployment.name for deployment in deployments))
         banner = f"Serving {', '.join(names)}. The UI is at {address}\nStart a run with: h5press trigger {names[0]}"
         if server and arguments.port != 4200:
-            banner = banner.replace("h5press trigger", f"PREFECT_API_URL={address}/api h5press trigger")
+            banner = banner.replace("h5press trigger", f"PREFECT_API_URL={server.address}/api h5press trigger")
+        if server and server.password_file:
+            banner += f"\nThat link logs you in for a day. The password is in {server.password_file}"
         for warning in serving.missing_sources(arguments.recipes):
             say(warning)
         serving.ensure_crash_automation()
@@ -118,7 +123,8 @@ def trigger(arguments: Namespace) -> Outcome:
         overrides = {(name := key.replace("-", "_")): parse_value(name, text) for key, _, text in pairs}
         overrides |= {"expect_commit": arguments.expect_commit} if arguments.expect_commit is not None else {}
         overrides = Recipe.of(overrides).given()
-    _quiet_prefect()
+    _quiet_runs()
+    os.environ.setdefault("PREFECT_CLIENT_MAX_RETRIES", "2")
     from h5press.flows import triggering
 
     with _ci_failure():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,8 @@ from h5press.format.structure import Structure
 from h5press.format.table import Pack
 from h5press.format.types import BYTES, ENCODED_LEAVES, STR
 from h5press.storage.files import Array
+
+_LABELS, _IGNORED = "labels", -100  # which PyTorch's losses pass over, whereas 0 is a token or a class
 
 
 class Batches:
@@ -68,11 +71,12 @@ class Batches:
 
         Padding can bring any row up to the largest on each axis, so all but one count at their largest.
         """
-        if name is None and len(self._varying) != 1:
-            raise RecipeError(
-                f"Name the column to measure, with bucket=. These vary: {sorted(self._varying) or 'none'}."
-            )
-        shapes = self._view.shards.shapes(self._view.column(name or min(self._varying)).name)
+        measure = partial(self._view.shards.shapes, decoded=True)
+        encoded = (column.name for column in self._columns if column.type.leaf in ENCODED_LEAVES and name is None)
+        varying = self._varying or {found for found in encoded if np.ptp(measure(found), axis=0).any()}
+        if name is None and len(varying) != 1:
+            raise RecipeError(f"Name the column to measure, with bucket=. These vary: {sorted(varying) or 'none'}.")
+        shapes = measure(self._view.column(name or min(varying)).name)
         if not shapes.size:
             raise RecipeError(f"Column {name!r} has no length to group rows by.")
         low, high = shapes.min(axis=0), shapes.max(axis=0)
@@ -81,6 +85,7 @@ class Batches:
 
     def as_default_collate(self, rows: Array) -> Any:
         structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {})]
+        self._view.vouch()
         return columns if structure.kind == "tuple" else structure.build(columns)
 
     def batch(self, rows: Any, pad: Mapping[str, Any], as_list: bool) -> Any:
@@ -88,14 +93,17 @@ class Batches:
         if as_list:
             return self._rows_view.items(rows)
         if view.is_plain and all(getters := view.short_cuts(batch_getter)):
-            return view.structure.build([get(rows) for get in getters])
+            batch = view.structure.build([get(rows) for get in getters])
+            view.vouch()
+            return batch
         structure, columns = (
             (view.structure, self._from_cells(rows, pad)) if view.is_plain else self._from_rows(rows, pad)
         )
+        view.vouch()
         for position, column in enumerate(self._columns if self._kept_padding else ()):
             values, lengths = columns[position]
             if column.name in self._kept_padding and lengths is not None:
-                columns[position] = widen(values, view.largest_shape(column.name), pad.get(column.name, 0)), lengths
+                columns[position] = widen(values, view.largest_shape(column.name), _fill(pad, column)), lengths
         return assemble(structure, columns, exact=bool(view.options.as_tuple))
 
     def _from_cells(self, rows: Array, pad: Mapping[str, Any]) -> list[Batched]:
@@ -105,7 +113,7 @@ class Batches:
         ]
 
     def _column(self, column: Column, rows: Array, pad: Mapping[str, Any]) -> Batched:
-        view, fill = self._view, pad.get(column.name, 0)
+        view, fill = self._view, _fill(pad, column)
         if view.pack and column.name in self._padded:
             buffers, shapes = view.pack.row_buffers(column.name, rows)
             if padded := pad_buffers(buffers, shapes[:, 0], column.type, fill):
@@ -131,7 +139,8 @@ class Batches:
             stays_listed = (
                 column is not None and column.missing and not (view.row_transform or name in view.column_transforms)
             )
-            columns.append((values, None) if stays_listed else collate_values(values, varies, pad.get(name, 0)))
+            fill = pad.get(name, _IGNORED if name == _LABELS and _are_integers(values) else 0)
+            columns.append((values, None) if stays_listed else collate_values(values, varies, fill))
             if columns[-1][1] is not None and not varies and not view.options.as_tuple:
                 raise DataError(f"After the transform, {name!r} varies in shape. To pad it, pass pad={{{name!r}: 0}}.")
         lengths = dict(zip(names, (found for _, found in columns)))
@@ -139,6 +148,18 @@ class Batches:
             if view.row_transform is None and (found := lengths.get(view.lengths_of.get(name, ""))) is not None:
                 columns[position] = found, None
         return structure, columns
+
+
+def _fill(pad: Mapping[str, Any], column: Column) -> Any:
+    return pad.get(column.name, _IGNORED if column.name == _LABELS and "int" in column.type.dtype else 0)
+
+
+def _are_integers(values: list[Any]) -> bool:
+    """An empty list has no dtype."""
+    first = next((value for value in values if not isinstance(value, list) or value), None)
+    return "int" in str(
+        getattr(first, "dtype", None) or np.asarray(first[:1] if isinstance(first, list) else 0.0).dtype
+    )
 
 
 def _as_selected(view: View, column: Column, selection: range | Array | None) -> Column:

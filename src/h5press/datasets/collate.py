@@ -78,7 +78,7 @@ def collate_cells(cells: Cells, varies: bool, fill: Any) -> Batched:
 
 def collate_values(values: list[Any], varies: bool, fill: Any) -> Batched:
     if all(map(is_tensor, values)) and len({(value.dtype, value.ndim) for value in values}) == 1:
-        if len({value.shape for value in values}) == 1 and not (varies and fill):
+        if len({value.shape for value in values}) == 1 and not (varies and fill and values[0].ndim):
             shapes = (
                 torch.tensor(values[0].shape).repeat(len(values), 1).squeeze(1) if varies and values[0].ndim else None
             )

@@ -18,9 +18,9 @@ from h5press.format.records import is_pack
 from h5press.format.table import Pack
 from h5press.format.types import dtype_name_of, native_numbers
 from h5press.storage import buffers
-from h5press.storage.files import FileRef, StrPath
+from h5press.storage.files import FileRef, StrPath, without_version
 from h5press.storage.lazy_array import LazyArray
-from h5press.storage.locate import dataset_keys, expand_paths, natural_key
+from h5press.storage.locate import Versions, dataset_keys, expand_paths, natural_key, open_files
 
 SampleId = tuple[Any, Any]
 
@@ -101,7 +101,12 @@ class Single(Dataset[torch.Tensor]):
     """The samples of one domain. L layers of shape `(A, B)` become one `(L, B, A)` tensor, then the transform."""
 
     def __init__(
-        self, domain: Domain, paths: StrPath | Iterable[StrPath] = (), dtype: torch.dtype = torch.float32
+        self,
+        domain: Domain,
+        paths: StrPath | Iterable[StrPath] = (),
+        dtype: torch.dtype = torch.float32,
+        *,
+        version: Versions = None,
     ) -> None:
         self.domain, self.dtype = domain, dtype
         self._window = tuple(part if isinstance(part, slice) else slice(*part) for part in domain.crop or ())
@@ -109,14 +114,14 @@ class Single(Dataset[torch.Tensor]):
         self._samples: dict[SampleId, dict[int, _Layer]] = {}
         self._arrays: dict[tuple[FileRef, str], LazyArray] = {}
         self._cache: dict[SampleId, torch.Tensor] = {}
-        self.append(paths)
+        self.append(paths, version=version)
 
-    def append(self, paths: StrPath | Iterable[StrPath]) -> None:
+    def append(self, paths: StrPath | Iterable[StrPath], *, version: Versions = None) -> None:
         """Adds files. If they cannot be used, the dataset is left as it was."""
         files, name = expand_paths(paths), f"Domain {self.domain.name!r}" if self.domain.name else "The domain"
         samples, examples = {found: dict(layers) for found, layers in self._samples.items()}, list[str]()
-        for file in files:
-            for path, layer in _layers_in(FileRef.to(file)):
+        for (file, _), ref in zip(map(without_version, files), open_files(files, version)):
+            for path, layer in _layers_in(ref):
                 examples += [f"{file} {path}"][: 8 - len(examples)]
                 if (match := self.domain.matcher(file, path)) is not None:
                     known = samples.setdefault((match[0], match[1]), {}).setdefault(match[2], layer)

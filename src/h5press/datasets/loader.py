@@ -9,22 +9,12 @@ import torch
 import torch.distributed
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from h5press.datasets.content import Content
 from h5press.datasets.handover import for_the_pipe, on_threads
-from h5press.datasets.order import Permutation, Steps, bucket
+from h5press.datasets.order import Permutation, Steps, TokenBudget, bucket
+from h5press.datasets.requests import BatchRequest, Reply
 from h5press.errors import DataError, RecipeError
 from h5press.storage.files import Array
-
-
-class BatchRequest(NamedTuple):
-    """The index that makes one of our datasets return a `Reply`: a whole batch, or its rows in a list."""
-
-    rows: Array
-    pad: Mapping[str, Any]
-    as_list: bool
-
-
-class Reply(NamedTuple):
-    content: Any
 
 
 class _Requests:
@@ -51,7 +41,9 @@ def _finished(collate_fn: Callable[[list[Any]], Any] | None, has_workers: bool, 
             "This loader was rebuilt without its order and its batches, as Accelerate's prepare() does. It shards by "
             "itself, so leave it out of prepare(), or use a stock DataLoader."
         )
-    batch = collate_fn(reply.content) if collate_fn else reply.content
+    batch = (
+        reply.request.seeded("collate", collate_fn, lambda: collate_fn(reply.content)) if collate_fn else reply.content
+    )
     return for_the_pipe(batch) if has_workers and get_worker_info() else batch
 
 
@@ -70,11 +62,26 @@ def refuse_own_items(dataset: Any, ours: type[Any]) -> None:
         raise RecipeError("loader() reads whole batches, so it would skip your __getitem__. Use a stock DataLoader.")
 
 
+def _default_seed(shuffle: bool, generator: torch.Generator | None) -> int:
+    if shuffle:
+        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    return (generator or torch.default_generator).initial_seed() % 2**62
+
+
+class _Plan(NamedTuple):
+    """An epoch's order, the steps that are left of it, and the number of them in all."""
+
+    order: Permutation | Array | None
+    steps: Steps
+    whole: int
+
+
 class Loader(DataLoader[Any]):
     """Made by a dataset's `loader()`. Other options, such as `num_workers` and `pin_memory`, go to DataLoader.
 
-    Each pass is a new epoch, unless `set_epoch` says which. `seed` defaults to a draw from PyTorch's generator.
-    Under `torch.distributed` every rank must make the loader, or else pass `distributed=False` to read alone.
+    Each pass is a new epoch, unless `set_epoch` says which. `seed` decides the order, and the random numbers of
+    transforms and of `collate_fn`; by default it comes from PyTorch's generator. Under `torch.distributed` every rank
+    must make the loader. `distributed` may be the process group to deal the rows to, or False to read alone.
     A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where the dataset has said
     that it `only_copies`, unless `collate_fn`, `pin_memory`, `worker_init_fn` or `timeout` needs processes.
     """
@@ -82,19 +89,20 @@ class Loader(DataLoader[Any]):
     def __init__(
         self,
         dataset: Dataset[Any],
-        digest: str,
+        content: Content,
         selection: str,
         batch_size: int | None,
         shuffle: bool,
         *,
         drop_last: bool = False,
         seed: int | None = None,
-        distributed: bool = True,
+        distributed: Any = True,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pad: Mapping[str, Any] | None = None,
         lengths: Array | None = None,
         max_tokens: int | None = None,
         only_copies: bool = False,
+        even: bool = False,
         **options: Any,
     ) -> None:
         if any(size is not None and size < 1 for size in (batch_size, max_tokens)):
@@ -113,27 +121,35 @@ class Loader(DataLoader[Any]):
         self._collation = dict(pad or {}), collate_fn is not None
         self._length = len(dataset)  # type: ignore[arg-type]
         bucketing = None if lengths is None else [self._batch_size, max_tokens, drop_last]
+        self._content, self._even = content, even or shuffle
+        self._budget = (
+            TokenBudget(lengths, self._batch_size, max_tokens)
+            if lengths is not None and max_tokens and shuffle
+            else None
+        )
         self._fixed = {
-            "digest": digest,
             "rows": self._length,
             "selection": selection,
             "shuffle": shuffle,
             "bucketing": bucketing,
         }
-        if seed is None:
-            seed = int(torch.randint(2**62, (), generator=options.get("generator"), device="cpu")) if shuffle else 0
-        self._seed, self._rank, self._ranks = int(seed), 0, 1
-        self._distributed = distributed
-        if distributed and _world_size() > 1:
-            self._join_ranks()
+        self._seed = int(_default_seed(shuffle, options.get("generator")) if seed is None else seed)
+        self._rank, self._ranks, self._world = 0, 1, _world_size() if distributed is not False else None
+        if self._world not in (None, 1):
+            self._join_ranks(None if distributed is True else distributed, has_seed=seed is not None)
         self._epoch = self._start = self._position = 0
         self._epoch_used = False
-        self._planned: tuple[Any, Permutation | Array | None, Steps] | None = None
+        self._planned: tuple[Any, _Plan] | None = None
 
-    def _join_ranks(self) -> None:
-        self._rank, self._ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
-        everyone: list[Any] = [None] * self._ranks
-        torch.distributed.all_gather_object(everyone, (self._seed, {**self._fixed, "batch_size": self._batch_size}))
+    def _join_ranks(self, group: Any, has_seed: bool) -> None:
+        """Ranks of different groups share their batches, so a seed that was drawn is agreed on by all."""
+        if group is not None and not isinstance(group, torch.distributed.ProcessGroup):
+            raise RecipeError("`distributed` is True, False, or a process group that this rank belongs to.")
+        self._rank, self._ranks = torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
+        asked = group if has_seed else None
+        everyone: list[Any] = [None] * torch.distributed.get_world_size(asked)
+        mine = {"digest": self._content.outline, **self._fixed, "batch_size": self._batch_size}
+        torch.distributed.all_gather_object(everyone, (self._seed, mine), asked)
         self._seed, first = everyone[0]
         for rank, (_, theirs) in enumerate(everyone):
             for name in (name for name in first if first[name] != theirs[name]):
@@ -142,8 +158,8 @@ class Loader(DataLoader[Any]):
                     f"{name} is {first[name]} and {theirs[name]}. Give every rank the same version=."
                 )
 
-    def _plan(self) -> tuple[Permutation | Array | None, Steps]:
-        if self._distributed and _world_size() > self._ranks:
+    def _plan(self) -> _Plan:
+        if self._world is not None and _world_size() > self._world:
             raise RecipeError(
                 "The loader was made before the process group, so every rank would read all the rows. Make it "
                 "afterwards (with Lightning, in train_dataloader), or pass distributed=False."
@@ -164,20 +180,26 @@ class Loader(DataLoader[Any]):
                 )
                 rows = shuffled.slice(0, length) if shuffled else np.arange(length)
                 generator = np.random.default_rng([*key[:2], 1]) if shuffled else None
-                order, ends = bucket(rows, self._lengths, self._batch_size, self._max_tokens, generator)
-            self._planned = key, order, Steps(self._start, length, ends, self._ranks, self._shuffle, self._drop_last)
-        return self._planned[1:]
+                if self._budget and generator:
+                    order, ends = self._budget.batches(rows, generator)
+                else:
+                    order, ends = bucket(rows, self._lengths, self._batch_size, self._max_tokens, generator)
+            steps = partial(
+                Steps, length=length, ends=ends, ranks=self._ranks, even=self._even, drop_last=self._drop_last
+            )
+            self._planned = key, _Plan(order, steps(self._start), steps(0).count(self._rank))
+        return self._planned[1]
 
     def __len__(self) -> int:
-        """The steps of the epoch that is running or comes next; after a resume, those that are left."""
-        return (self._planned[2] if self._epoch_used and self._planned else self._plan()[1]).count(self._rank)
+        """The steps of a whole epoch, also after a resume. Every epoch has as many."""
+        return (self._planned[1] if self._planned else self._plan()).whole
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The epoch is fixed at the first batch. The position counts what the caller has been given."""
-        order, steps = self._plan()
+        order, steps, _ = self._plan()
         epoch, self._epoch_used = self._epoch, True
         self._requests.current = lambda: (
-            BatchRequest(rows, *self._collation) for rows in steps.batches(self._rank, order)
+            BatchRequest(rows, *self._collation, self._seed, epoch) for rows in steps.batches(self._rank, order)
         )
         for done, batch in enumerate(self._batches(), 1):
             self._position = steps.position_after(done)
@@ -206,15 +228,16 @@ class Loader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The same on all ranks that have taken the same number of steps."""
-        return {**self._fixed, "seed": self._seed, "epoch": self._epoch, "position": self._position}
+        content = {"digest": self._content.digest, "versions": self._content.versions}
+        return {**content, **self._fixed, "seed": self._seed, "epoch": self._epoch, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The number of ranks and workers may have changed, and without bucketing so may the batch size."""
+        if state["digest"] != self._content.digest:
+            advice = Content.advice(state.get("versions", [state["digest"]]))
+            raise DataError(f"The state was saved on other data than this loader reads. {advice}")
         for name in (name for name, value in self._fixed.items() if state[name] != value):
-            advice = f" Open that version with version={state[name][:12]!r}." if name == "digest" else ""
-            raise DataError(
-                f"The state was saved with {name} {state[name]}, and this loader has {self._fixed[name]}.{advice}"
-            )
+            raise DataError(f"The state was saved with {name} {state[name]}, and this loader has {self._fixed[name]}.")
         self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False
         self._start = self._position = state["position"]
         self._requests.named_epoch = None

@@ -5,7 +5,9 @@ position says how far an epoch has come.
 """
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,12 +52,17 @@ class Permutation:
 
 
 def bucket(
-    order: Array, lengths: Array, batch_size: int | None, max_tokens: int | None, generator: np.random.Generator | None
+    order: Array,
+    lengths: Array,
+    batch_size: int | None,
+    max_tokens: int | None,
+    generator: np.random.Generator | None,
+    pool_rows: int = _POOL_ROWS,
 ) -> tuple[Array, Array]:
     """Sorts pools of rows by length, and cuts them into batches. Returns the new order, and where each batch ends."""
     if max_tokens and len(lengths) and lengths.max() > max_tokens:
         raise DataError(f"Row {lengths.argmax()} has {lengths.max():,} values, more than max_tokens={max_tokens:,}.")
-    pool_size = _POOL_ROWS if max_tokens or not batch_size else _POOL_BATCHES * batch_size
+    pool_size = pool_rows if max_tokens or not batch_size else _POOL_BATCHES * batch_size
     result, sizes = np.empty_like(order), []
     for start in range(0, len(order), pool_size):
         pool = order[start : start + pool_size]
@@ -72,6 +79,28 @@ def bucket(
         result[start : start + pool_size] = np.concatenate(batches)
         sizes.append(np.array(list(map(len, batches))))
     return result, np.cumsum(np.concatenate(sizes)) if sizes else np.zeros(0, np.int64)
+
+
+class TokenBudget:
+    """Batches of up to `max_tokens`, of which every shuffle has as many: frameworks ask for that number only once."""
+
+    def __init__(self, lengths: Array, batch_size: int | None, max_tokens: int) -> None:
+        self._bucket = partial(bucket, lengths=lengths, batch_size=batch_size, max_tokens=max_tokens)
+        typical = len(self._bucket(Permutation(len(lengths), [0]).slice(0, len(lengths)), generator=None)[1])
+        pools = -(-len(lengths) // _POOL_ROWS)
+        self._count = min(len(lengths), typical + math.ceil(2 * math.sqrt(max(0, pools - 1))))
+
+    def batches(self, rows: Array, generator: np.random.Generator) -> tuple[Array, Array]:
+        """Larger pools give fewer batches, and one pool the fewest. What is then lacking is made up by halving some."""
+        pool_rows = _POOL_ROWS
+        while len((found := self._bucket(rows, generator=generator, pool_rows=pool_rows))[1]) > self._count:
+            pool_rows *= 2
+        order, ends = found
+        while lacking := self._count - len(ends):
+            sizes = np.diff(ends, prepend=0)
+            largest = np.argsort(-sizes, kind="stable")[:lacking]
+            ends = np.union1d(ends, ends[largest] - sizes[largest] // 2)
+        return order, ends
 
 
 class Steps:

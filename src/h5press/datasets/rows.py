@@ -4,7 +4,7 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,29 +13,34 @@ from xxhash import xxh3_64_hexdigest
 
 from h5press.datasets.batches import Batches
 from h5press.datasets.casting import CASTS, Cast
-from h5press.datasets.loader import BatchRequest, Loader, Reply, has_own_items, refuse_own_items
+from h5press.datasets.content import Content
+from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
+from h5press.datasets.requests import BatchRequest
 from h5press.datasets.shards import Shards
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
+from h5press.datasets.torchwrench import TorchwrenchMembers
 from h5press.datasets.view import View, ViewOptions
 from h5press.errors import FileError, RecipeError
-from h5press.format.opening import find_version, open_table
+from h5press.format.foreign import ForeignTable
+from h5press.format.opening import open_table
 from h5press.format.table import Rows
 from h5press.sources.base import Source
 from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
-from h5press.storage.locate import expand_paths, split_path
+from h5press.storage.locate import Versions, expand_paths, open_files, split_path
 from h5press.storage.selection import in_bounds, listed_rows
 
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
 
 
-class HDFDataset(Dataset[Any]):
+class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     """The rows of a pack, of a torchwrench file, or of any HDF5 group of equal-length datasets.
 
     `path` may be a list of files or a glob, and may name a group, as in `data.h5/train`. `transform` is a function
     of a row, or a dict of functions by column. `split` keeps the rows with that value in the column `split`.
     `as_tuple` names the columns to give as a tuple, and `decode="pil"` gives images as PIL images. `version` is the
-    digest of a kept version, or its first characters. The dataset stays on the version that it opened.
+    digest of a kept version, or its first characters, or a list with one for each file; `FILE@DIGEST` says the same.
+    The dataset stays on the version that it opened.
     """
 
     summary: Any = None
@@ -52,7 +57,7 @@ class HDFDataset(Dataset[Any]):
         split: str | Iterable[str] | None = None,
         as_tuple: Sequence[str] | None = None,
         decode: Literal["tensor", "pil"] = "tensor",
-        version: str | None = None,
+        version: Versions = None,
         return_added_columns: bool = False,
     ) -> None:
         if cast not in CASTS or decode not in ("tensor", "pil"):
@@ -60,7 +65,7 @@ class HDFDataset(Dataset[Any]):
         files = [split_path(found) for found in expand_paths(path)]
         if not files:
             raise RecipeError("HDFDataset needs at least one file.")
-        self._held = [FileRef.to(file) if version is None else find_version(file, version) for file, _ in files]
+        self._held = open_files([file for file, _ in files], version)
         self._files = [(ref.path, ref.identity, key) for ref, (_, key) in zip(self._held, files)]
         self._options = ViewOptions(
             None, transform, cast, _names(keep_padding), as_tuple and _names(as_tuple), decode, return_added_columns
@@ -87,12 +92,13 @@ class HDFDataset(Dataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_view", "_batches")}
 
-    def open(self) -> Self:
+    def open(self, ignore_if_opened: bool = False) -> Self:
         self._closed = False
         len(self._view.names)
         return self
 
-    def close(self, remove_file: bool = False) -> None:
+    def close(self, ignore_if_closed: bool = False, remove_file: bool = False) -> None:
+        """Closing twice is no error, as opening twice is none."""
         self._closed, self._held = True, []
         vars(self).pop("_view", None)
         vars(self).pop("_batches", None)
@@ -135,16 +141,16 @@ class HDFDataset(Dataset[Any]):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return self._view.shards.first.attrs
+        return self._view.shards.attrs
 
     @property
     def info(self) -> Any:
-        found = self._view.shards.first.value_record("info")
+        found = self._view.shards.value_record("info")
         return {} if found is None else found
 
     @property
     def user_attrs(self) -> Any:
-        return self._view.shards.first.value_record("user_attrs")
+        return self._view.shards.value_record("user_attrs")
 
     def _class_column(self) -> str | None:
         """A transform may have dropped class columns, or renamed the only one."""
@@ -177,8 +183,8 @@ class HDFDataset(Dataset[Any]):
         return self._view.shards.length if self._rows is None else len(self._rows)
 
     def _positions(self, index: Any) -> range | Array:
-        if isinstance(index, slice) or index is Ellipsis:
-            return range(len(self))[slice(None) if index is Ellipsis else index]
+        if isinstance(index, slice) or index is Ellipsis or index is None:
+            return range(len(self))[index if isinstance(index, slice) else slice(None)]
         positions = np.asarray(index.cpu() if hasattr(index, "cpu") else index)
         if positions.ndim != 1:
             raise IndexError(f"rows are an integer, a slice, a mask or a list, not {index!r:.60}")
@@ -213,8 +219,9 @@ class HDFDataset(Dataset[Any]):
         """
         view, columns = self._view, None
         if type(index) is BatchRequest:
-            return Reply(self._batches.batch(self._through_selection(index.rows), index.pad, index.as_list))
-        if isinstance(index, str) or (isinstance(index, list) and index and isinstance(index[0], str)):
+            read = partial(self._batches.batch, self._through_selection(index.rows), index.pad, index.as_list)
+            return index.answer(self.transform, read)
+        if isinstance(index, str) or (isinstance(index, list | tuple) and index and isinstance(index[0], str)):
             index, columns = slice(None), index
         elif isinstance(index, tuple):
             if len(index) != 2:
@@ -258,8 +265,10 @@ class HDFDataset(Dataset[Any]):
             chosen._change(**{"as_tuple" if self._options.as_tuple else "columns": names})
         return chosen
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, raw: bool = False) -> dict[str, Any]:
         """Every column, whole."""
+        if raw:
+            return {name: self.get_item(None, name, raw=True) for name in self.column_names}
         return dict(self[list(self.column_names)])
 
     def loader(
@@ -274,16 +283,21 @@ class HDFDataset(Dataset[Any]):
     ) -> Loader:
         """A DataLoader on the fastest path. Numbers come as tensors, and other values as lists.
 
-        Varying shapes are padded, with zeros or with `pad[column]`, and come with `column_lengths`. `bucket` names
-        a column by whose length rows are grouped, and `max_tokens` sizes each batch to that many padded values.
-        The other options are those of `Loader`.
+        Varying shapes are padded, and come with `column_lengths`. The padding is `pad[column]`, else -100 for
+        integers named `labels`, else zero. `bucket` names a column by whose length rows are grouped, and `max_tokens`
+        sizes each batch to that many padded values. The other options are those of `Loader`.
         """
         batches, lengths = self._batches, None
         batches.check_pad(pad or {})
         if bucket is not None or max_tokens is not None:
             lengths = batches.lengths(bucket)
             lengths = lengths if self._rows is None else lengths[np.asarray(self._rows, np.int64)]
-        content = self.digest or f"{sum(identity.size for _, identity, _ in self._files)} bytes"
+        tables = self._view.shards.tables
+        arrays = (
+            array for table in tables if isinstance(table, ForeignTable) for array in table.arrays.readable.values()
+        )
+        borrowed = [path for array in arrays for path in array.files]
+        content = Content([table.file for table in tables], [table.digest for table in tables], borrowed)
         selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows, np.int64).data)
         refuse_own_items(self, HDFDataset)
         options |= {"pad": pad, "lengths": lengths, "max_tokens": max_tokens}

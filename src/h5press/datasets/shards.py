@@ -2,7 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +14,7 @@ from h5press.format.encode import CellError, convert
 from h5press.format.schema import Column
 from h5press.format.table import Rows, Table
 from h5press.format.types import NULL, TypeConflictError, unify
+from h5press.format.values import dumps
 from h5press.storage.files import Array
 
 
@@ -19,6 +22,26 @@ def combined_digest(digests: Sequence[str | None]) -> str | None:
     if None in digests or len(digests) == 1:
         return None if None in digests else digests[0]
     return hashlib.sha256("".join(map(str, digests)).encode()).hexdigest()
+
+
+def check_alike(tables: Sequence[Table]) -> None:
+    """The same number must mean the same in all of them."""
+    tokenized = [table for table in tables if table.tokenizer]
+    for table in (table for table in tokenized if table.tokenizer != tokenized[0].tokenizer):
+        raise DataError(
+            f"{table.file.path} was made with another tokenizer than {tokenized[0].file.path}. Pack them with one."
+        )
+    for table in (table for table in tables[1:] if table.classes != tables[0].classes):
+        raise DataError(
+            f"{table.file.path} numbers its classes differently from {tables[0].file.path}. "
+            "Pack them with one `classes` list."
+        )
+
+
+def _same(first: Any, other: Any) -> bool:
+    with suppress(DataError):
+        return dumps(first) == dumps(other)
+    return first is other
 
 
 class Shards:
@@ -33,15 +56,25 @@ class Shards:
                 self.structure.check_matches(table.schema.structure)
             except DataError as error:
                 raise DataError(f"{table.file.path} does not go with {self.first.file.path}: {error}.") from None
-            if table.classes != self.first.classes:
-                raise DataError(
-                    f"{table.file.path} numbers its classes differently from {self.first.file.path}. "
-                    "Pack them with one `classes` list."
-                )
+        check_alike(tables)
         single = len(tables) == 1
         self.columns = (
             self.first.schema.columns if single else {name: self._merge(name) for name in self.structure.names}
         )
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """Those that all the files have alike, with the length and the digest of the whole."""
+        first, *others = (table.attrs for table in self.tables)
+        whole = {"length": self.length, "digest": self.digest} if others else {}
+        shared = (name for name in first if all(name in other and _same(first[name], other[name]) for other in others))
+        return {name: first[name] for name in shared} | {name: whole[name] for name in whole if name in first}
+
+    def value_record(self, name: str) -> Any:
+        first = self.first.value_record(name)
+        for table in (table for table in self.tables[1:] if not _same(first, table.value_record(name))):
+            raise DataError(f"{table.file.path} and {self.first.file.path} differ in `{name}`. Open each by itself.")
+        return first
 
     def _merge(self, name: str) -> Column:
         columns = [table.schema.columns[name] for table in self.tables]
@@ -75,9 +108,9 @@ class Shards:
         except CellError as error:
             raise DataError(f"{table.file.path}, row {rows[error.row]}: {error.cause}, as other files need.") from None
 
-    def shapes(self, name: str) -> Array:
-        ndim = self.columns[name].type.ndim
-        parts = [table.shapes(name) for table in self.tables]
+    def shapes(self, name: str, decoded: bool = False) -> Array:
+        parts = [(table.decoded_shapes if decoded else table.shapes)(name) for table in self.tables]
+        ndim = max(self.columns[name].type.ndim, *(part.shape[1] for part in parts))
         return np.concatenate(
             [part if part.shape[1] == ndim else np.zeros((len(part), ndim), np.int64) for part in parts]
         )

@@ -13,6 +13,7 @@ import h5py
 import numpy as np
 import torch
 
+from h5press.datasets.shards import check_alike
 from h5press.errors import DataError, FileError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.padded import row_blocks
@@ -22,14 +23,14 @@ from h5press.format.types import BFLOAT16_TAG, storage_dtype
 from h5press.format.values import as_tensor, tensor_view
 from h5press.storage.files import Array, FileRef, StrPath, hdf5_errors
 from h5press.storage.lazy_array import LazyArray, open_arrays
-from h5press.storage.locate import expand_paths, natural_key
+from h5press.storage.locate import Versions, expand_paths, natural_key, open_files
 from h5press.storage.publish import publish, writing_hdf5
 
 _MEMBER = re.compile(r"data_([0-9]+)")
 _ALIGNMENT = 16
 
 
-def hdf5_files(paths: StrPath | Sequence[StrPath]) -> list[FileRef]:
+def hdf5_files(paths: StrPath | Sequence[StrPath], version: Versions = None) -> list[FileRef]:
     """Files, globs, and the HDF5 files below folders, in natural order."""
     files = []
     for path in expand_paths(paths):
@@ -41,7 +42,9 @@ def hdf5_files(paths: StrPath | Sequence[StrPath]) -> list[FileRef]:
         if not found:
             raise FileError(f"{path} holds no HDF5 files.")
         files += sorted(found, key=natural_key)
-    return list(map(FileRef.to, files))
+    refs = open_files(files, version)
+    check_alike([open_table(ref) for ref in refs if is_pack(ref)] if refs[1:] else [])
+    return refs
 
 
 def members(file: FileRef) -> dict[str, list[str]]:
@@ -106,11 +109,16 @@ class HDF5Handler:
 
     @staticmethod
     def load(
-        file_or_folder: StrPath, share_memory: bool = True, device: str | torch.device | None = None
+        file_or_folder: StrPath,
+        share_memory: bool = True,
+        device: str | torch.device | None = None,
+        *,
+        version: Versions = None,
     ) -> dict[str, list[torch.Tensor]]:
         """The tensors are views of one block, so that sharing any number of them takes one descriptor."""
         wanted: dict[str, list[tuple[LazyArray | Array, str]]] = defaultdict(list)
-        for file in hdf5_files(file_or_folder):
+        files = hdf5_files(file_or_folder, version)
+        for file in files:
             for key, arrays in _arrays_in(file):
                 wanted[key] += arrays
         total = sum(_aligned(array) for arrays in wanted.values() for array, _ in arrays)
@@ -122,6 +130,8 @@ class HDF5Handler:
             _copy(array, memory[position : position + array.size * array.dtype.itemsize])
             places.append(position // array.dtype.itemsize)
             position += _aligned(array)
+        for file in files:
+            file.check()
         block, starts = block.to(device), iter(places)
         names = {dtype for arrays in wanted.values() for _, dtype in arrays}
         typed = {name: block.view(as_tensor(np.empty(1, storage_dtype(name)), name).dtype) for name in names}
@@ -131,10 +141,10 @@ class HDF5Handler:
         }
 
     @staticmethod
-    def get_metadata(path: StrPath) -> dict[str, int]:
+    def get_metadata(path: StrPath, *, version: Versions = None) -> dict[str, int]:
         """The number of tensors under each key. No tensor is read."""
         counts: dict[str, int] = defaultdict(int)
-        for file in hdf5_files(path):
+        for file in hdf5_files(path, version):
             table = open_table(file) if is_pack(file) else None
             found = (
                 dict.fromkeys(_number_columns(table), table.schema.length)

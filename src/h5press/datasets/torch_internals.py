@@ -59,6 +59,14 @@ def goes_straight_to_default_collate() -> bool:
     )
 
 
+def is_in_a_loader() -> bool:
+    """Whether a DataLoader is asking, through whatever wraps the dataset."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_code is not _FETCH:
+        frame = frame.f_back
+    return frame is not None
+
+
 def wanting_gradient(tensor: torch.Tensor) -> torch.Tensor:
     """A leaf that requires a gradient, and can be collated and sent from a worker."""
     leaf = tensor.detach()

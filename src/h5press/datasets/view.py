@@ -155,10 +155,16 @@ class View:
             made[make] = [make(self.pack, opened, self.shards.columns[name]) for name in self.names]
         return made[make]
 
+    def vouch(self) -> None:
+        """After reading by short cuts."""
+        if self.pack is not None:
+            self.pack.file.check()
+
     def item(self, row: int, columns: Any) -> Any:
         structure, names = (self.structure, self.names) if columns is None else self._chosen(columns)
         if columns is None and self._gives_stored_values and all(getters := self.short_cuts(value_getter)):
             item = structure.build([get(row) for get in getters])
+            self.vouch()
         else:
             item = structure.build([values[0] for values in self._values(names, range(row, row + 1), False)])
         return item if self.row_transform is None or columns is not None else self.row_transform(item)

@@ -1,86 +1,38 @@
 """Patches of volumes that stay on disk, in the manner of PyTorch Connectomics and pytorch-3dunet."""
 
 import bisect
-import fnmatch
 import math
 import operator
-import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset, default_collate
 
+from h5press.datasets.content import Content
+from h5press.datasets.epochs import Epochs
+from h5press.datasets.loader import Loader
+from h5press.datasets.requests import BatchRequest
+from h5press.datasets.torch_internals import is_in_a_loader
+from h5press.datasets.volume_arrays import Paths, Volume, find_channel_axis, paired
 from h5press.errors import DataError, RecipeError
-from h5press.format.types import dtype_name_of, native_numbers
-from h5press.storage.files import Array, FileRef, StrPath
-from h5press.storage.lazy_array import LazyArray
-from h5press.storage.locate import dataset_keys, natural_key, split_path, wild_part
-
-Paths = StrPath | LazyArray | Sequence[StrPath | LazyArray]
-_MOST_CHANNELS = 4
-
-
-class _Volume:
-    """An array seen as `(C, *space)`, whatever its stored order of axes."""
-
-    def __init__(self, array: LazyArray, channel_axis: int | None, transpose: Sequence[int]) -> None:
-        self._array, self._channel_axis = array, channel_axis
-        self._dtype = dtype_name_of(array)
-        stored = [axis for axis in range(array.ndim) if axis != channel_axis]
-        self._axes = [stored[axis] for axis in transpose]
-        self.shape = tuple(array.shape[axis] for axis in self._axes)
-
-    def patch(self, corner: Sequence[int], size: Sequence[int]) -> Array:
-        box = [slice(None)] * self._array.ndim
-        for axis, start, length in zip(self._axes, corner, size):
-            box[axis] = slice(start, start + length)
-        block = native_numbers(self._array[tuple(box)], self._dtype)
-        block = (
-            block.transpose(self._axes)[None]
-            if self._channel_axis is None
-            else block.transpose(self._channel_axis, *self._axes)
-        )
-        if block.shape[1:] != tuple(size):
-            block = np.pad(block, [(0, 0), *((0, wanted - got) for wanted, got in zip(size, block.shape[1:]))])
-        return np.ascontiguousarray(block)
-
-
-def _channel_axis(array: LazyArray, others: Sequence[LazyArray], dimensions: int, given: int | None) -> int | None:
-    where = f"{array.file.path}{array.key}"
-    if array.dtype.kind not in "biufc" or array.ndim not in (dimensions, dimensions + 1) or not array.size:
-        raise DataError(f"{where} is {array.dtype} of shape {array.shape}, which gives no {dimensions}-D patches.")
-    if array.ndim == dimensions:
-        return None
-    if given is not None:
-        return range(array.ndim)[given]
-    shape, labels = array.shape, str(array.attrs.get("axes", "")).upper().replace("S", "C")
-    spaces = {other.shape for other in others if other.ndim == dimensions}
-    if len(labels) == array.ndim and labels.count("C") == 1:
-        fitting = [labels.index("C")]
-    elif len(labels) == array.ndim and "T" in labels:
-        fitting = []  # time is not a channel unless the user says so
-    elif spaces:  # with none that fits, the shapes are reported as disagreeing
-        fitting = [axis for axis in range(array.ndim) if shape[:axis] + shape[axis + 1 :] in spaces] or [0]
-    else:
-        fitting = [axis for axis, size in enumerate(shape) if size <= _MOST_CHANNELS]
-    if len(fitting) != 1:
-        raise RecipeError(
-            f"{where} has shape {shape}, and it is not clear which axis holds the channels. Pass channel_axis=."
-        )
-    return fitting[0]
+from h5press.format.opening import open_table
+from h5press.format.records import is_pack
+from h5press.storage.locate import Versions
 
 
 class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
     """Dicts of `(C, D, H, W)` arrays, or `(C, H, W)` for a 2-D `patch_size`, all cut from the same place.
 
-    Each path is a dataset, as in `vol.h5/raw`, or several, as in `vol.h5/raw_*`. The keys are `image`, and those of
-    `label`, `label_aux` and `mask` that have paths. In `train` mode there are `iter_num` random crops, which depend
-    only on `seed`, the epoch and the index; each is tried up to `max_attempts` times until the share of non-zero labels
-    reaches `foreground_threshold`. In `val` and `test` mode a grid with `stride` covers every voxel, and items also
-    have `volume` and `position`. `transpose_axes` reorders the spatial axes first. A volume smaller than the patch is
-    padded with zeros at its end.
+    Each path is a dataset, as in `vol.h5/raw`, or several, as in `vol.h5/raw_*`. A column of a pack of rows gives a
+    volume for each row. The keys are `image`, and those of `label`, `label_aux` and `mask` that have paths.
+
+    In `train` mode there are `iter_num` random crops, which are new in each epoch and on each rank. `seed` repeats
+    them, and is by default that of `torch.manual_seed`. Each is tried up to `max_attempts` times until the share of
+    non-zero labels reaches `foreground_threshold`. In `val` and `test` mode a grid with `stride` covers every voxel,
+    and items also have `volume` and `position`. `transpose_axes` reorders the spatial axes first. A volume smaller than
+    the patch is padded with zeros at its end. `version` is as in `HDFDataset`.
     """
 
     def __init__(
@@ -96,10 +48,11 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         max_attempts: int = 10,
         foreground_threshold: float = 0.0,
         transpose_axes: Sequence[int] | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         *,
         stride: int | Sequence[int] | None = None,
         channel_axis: int | None = None,
+        version: Versions = None,
     ) -> None:
         if isinstance(patch_size, int):
             raise RecipeError(f"`patch_size` needs a size for each axis, as in {(patch_size,) * 3}.")
@@ -118,51 +71,69 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
             raise RecipeError("`foreground_threshold` needs `label_paths`.")
         if not 0 <= foreground_threshold <= 1:
             raise RecipeError(f"`foreground_threshold` is a share from 0 to 1, not {foreground_threshold}.")
-        arrays = _paired({"image": image_paths, "label": label_paths, "label_aux": label_aux_paths, "mask": mask_paths})
-        self._volumes: list[dict[str, _Volume]] = []
+        given = {"image": image_paths, "label": label_paths, "label_aux": label_aux_paths, "mask": mask_paths}
+        arrays, files = paired({k: v for k, v in given.items() if v is not None}, version, dimensions, channel_axis)
+        borrowed = [path for found in arrays.values() for stored in found for path in stored.array.files]
+        self._content = Content(files, [open_table(f).digest if is_pack(f) else None for f in files], borrowed)
+        self._volumes: list[dict[str, Volume]] = []
         for together in zip(*arrays.values()):
-            axes = [_channel_axis(array, together, dimensions, channel_axis) for array in together]
-            self._volumes.append({name: _Volume(a, axis, transpose) for name, a, axis in zip(arrays, together, axes)})
+            axes = [find_channel_axis(stored, together, dimensions, channel_axis) for stored in together]
+            self._volumes.append({name: Volume(s, axis, transpose) for name, s, axis in zip(arrays, together, axes)})
             if len({volume.shape for volume in self._volumes[-1].values()}) > 1:
-                raise DataError(
-                    f"The shapes disagree: {', '.join(f'{a.file.path}{a.key} is {a.shape}' for a in together)}."
-                )
+                raise DataError(f"The shapes disagree: {', '.join(f'{s} is {s.shape}' for s in together)}.")
         self.shapes = [volumes["image"].shape for volumes in self._volumes]
         self._weights = np.cumsum([math.prod(shape) for shape in self.shapes])
         self._grids = [list(map(_grid_starts, shape, patch_size, strides)) for shape in self.shapes]
         self._grid_ends = np.cumsum([math.prod(map(len, grid)) for grid in self._grids]).tolist()
-        self.iter_num, self.transforms, self.mode, self.seed = iter_num, transforms, mode, seed
+        self.iter_num, self.transforms, self.mode = iter_num, transforms, mode
         self.max_attempts, self.foreground_threshold = max(1, max_attempts), foreground_threshold
-        self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()  # so persistent workers see it
+        self._epochs = Epochs(torch.initial_seed() % 2**62 if seed is None else seed, iter_num)
         self._next_epoch = 0
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._epoch.share_memory_()
+    @property
+    def seed(self) -> int:
+        return self._epochs.seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._epochs.seed = seed
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch.fill_(epoch)
+        """Says which epoch the next pass is. Without it, each is the one after the last."""
+        self._epochs.set_epoch(epoch)
         self._next_epoch = epoch
 
-    def loader(self, batch_size: int = 1, **options: Any) -> DataLoader[Any]:
-        """A stock DataLoader, but each pass is a new epoch, unless the dataset's `set_epoch` says which."""
-        return _EpochLoader(self, batch_size, **options)
+    def state_dict(self) -> dict[str, Any]:
+        """Where a stock DataLoader has come to. torchdata's `StatefulDataLoader` saves and loads it by itself."""
+        return self._epochs.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._epochs.load_state_dict(state)
+
+    def loader(self, batch_size: int = 1, shuffle: bool = False, **options: Any) -> Loader:
+        """It deals the crops to the ranks, and can resume. The options are those of `Loader`."""
+        selection = f"{self.mode}: {self.patch_size}"
+        options = {"seed": self.seed, **options, "collate_fn": options.get("collate_fn") or default_collate}
+        even = self.mode == "train"
+        return _CropLoader(_Batched(self), self._content, selection, batch_size, shuffle, even=even, **options)
 
     def __len__(self) -> int:
         return self.iter_num if self.mode == "train" else int(self._grid_ends[-1])
 
     def __getitem__(self, index: int) -> Any:
-        index = range(len(self))[operator.index(index)]
-        number, corner, known = self._random_place(index) if self.mode == "train" else self._grid_place(index)
+        position = range(len(self))[operator.index(index)]
+        if self.mode == "train":
+            draw = index.draw if isinstance(index, _Drawn) else self._epochs.draw(position, is_in_a_loader())
+        number, corner, known = self._random_place(draw) if self.mode == "train" else self._grid_place(position)
         volumes = self._volumes[number].items()
         item = {
             name: known[name] if name in known else volume.patch(corner, self.patch_size) for name, volume in volumes
         }
         return (self.transforms or dict)(item | known)
 
-    def _random_place(self, index: int) -> tuple[int, list[int], dict[str, Any]]:
+    def _random_place(self, draw: list[int]) -> tuple[int, list[int], dict[str, Any]]:
         """If no attempt has enough foreground, the best one is taken."""
-        generator = np.random.default_rng([self.seed, int(self._epoch), index])
+        generator = np.random.default_rng(draw)
         best, most = (0, list[int](), dict[str, Any]()), -1.0
         for _ in range(self.max_attempts):
             number = int(np.searchsorted(self._weights, generator.integers(self._weights[-1]), "right"))
@@ -184,40 +155,48 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         return number, corner, {"volume": number, "position": np.array(corner)}
 
 
-def _open_all(paths: Paths) -> tuple[list[LazyArray], list[str]]:
-    """The arrays, and what the stars in their names stand for."""
-    arrays, parts = [], []
-    for path in [paths] if isinstance(paths, str | os.PathLike | LazyArray) else paths:
-        file, key = ("", None) if isinstance(path, LazyArray) else split_path(path)
-        names = fnmatch.filter(dataset_keys(FileRef.to(file)), key) if key and "*" in key else []
-        for part, name in sorted(((wild_part(key or "", n), n) for n in names), key=lambda pair: natural_key(pair[0])):
-            parts.append(part)
-            arrays.append(LazyArray(file, name))
-        if not names:
-            arrays.append(path if isinstance(path, LazyArray) else LazyArray(path))
-    return arrays, parts
+class _Drawn(int):
+    """An index with the seed of its crop, which passes through a subclass's own `__getitem__`."""
+
+    draw: list[int]
 
 
-def _paired(given: dict[str, Paths | None]) -> dict[str, list[LazyArray]]:
-    opened = {name: _open_all(paths) for name, paths in given.items() if paths is not None}
-    matched = [set(parts) for _, parts in opened.values() if parts]
-    if matched and (alone := set.union(*matched) - set.intersection(*matched)):
-        raise DataError(f"Some volumes have no partner: {', '.join(sorted(alone, key=natural_key)[:8])}.")
-    if len({tuple(parts) for _, parts in opened.values() if parts}) > 1:
-        raise DataError("The lists of paths give their volumes in different orders. Put them in one order.")
-    arrays = {name: found for name, (found, _) in opened.items()}
-    if len({len(found) for found in arrays.values()}) > 1 or not arrays["image"]:
-        counts = ", ".join(f"{len(found)} {name}_paths" for name, found in arrays.items())
-        raise RecipeError(f"There are {counts}. Each list needs one path for each volume.")
-    return arrays
+class _Batched(Dataset[Any]):
+    def __init__(self, crops: LazyH5VolumeDataset) -> None:
+        self.crops = crops
+
+    def __len__(self) -> int:
+        return len(self.crops)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.crops.set_epoch(epoch)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not BatchRequest:
+            return self.crops[index]
+        indices = list(map(_Drawn, index.rows.tolist()))
+        for drawn in indices:
+            drawn.draw = [index.seed, index.epoch, int(drawn)]
+        return index.answer(self.crops.transforms or self.crops, lambda: [self.crops[drawn] for drawn in indices])
 
 
-class _EpochLoader(DataLoader[Any]):
+class _CropLoader(Loader):
+    """It takes its epoch from the dataset, unless it has been told one itself since."""
+
+    dataset: _Batched
+    _followed: int | None = None
+
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        crops: Any = self.dataset
-        crops.set_epoch(crops._next_epoch)
-        crops._next_epoch += 1
-        return super().__iter__()
+        crops = self.dataset.crops
+        if crops._next_epoch != (self._followed or 0):
+            self.set_epoch(crops._next_epoch)
+        for batch in super().__iter__():
+            crops._next_epoch = self._followed = self.epoch + 1
+            yield batch
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._followed = self.dataset.crops._next_epoch
 
 
 def _grid_starts(length: int, size: int, stride: int) -> list[int]:

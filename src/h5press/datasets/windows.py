@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from h5press.datasets.loader import BatchRequest, Loader, Reply, has_own_items, refuse_own_items
+from h5press.datasets.content import Content
+from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
+from h5press.datasets.requests import BatchRequest, Reply
 from h5press.datasets.shards import Shards, combined_digest
 from h5press.datasets.tensor_groups import hdf5_files, member_arrays, members
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
@@ -20,6 +22,7 @@ from h5press.format.table import Pack
 from h5press.recipe import suggest
 from h5press.storage.files import Array, FileRef, StrPath
 from h5press.storage.lazy_array import LazyArray
+from h5press.storage.locate import Versions
 from h5press.storage.selection import listed_rows
 
 
@@ -49,6 +52,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
     """`input_ids` and `target_ids`, one token later, over a column's rows end to end, or those of one `split`.
 
     `path` is a pack or a file of tensor groups, or a list, glob or folder of them. `stride` defaults to `window_size`.
+    `version` is as in `HDFDataset`.
     """
 
     def __init__(
@@ -59,14 +63,18 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         stride: int | None = None,
         *,
         split: str | None = None,
+        version: Versions = None,
     ) -> None:
         self.window_size, self.stride, self.split = window_size, window_size if stride is None else stride, split
         if min(self.window_size, self.stride) < 1:
             raise RecipeError("`window_size` and `stride` must be at least 1.")
-        found = [_runs(file, column, split) for file in hdf5_files(path)]
+        files = hdf5_files(path, version)
+        found = [_runs(file, column, split) for file in files]
         self.digest = combined_digest([digest for _, digest in found])
         runs = [(array, stretches) for arrays, _ in found for array, stretches in arrays if array.size]
         self._arrays = [array for array, _ in runs]
+        borrowed = [path for array in self._arrays for path in array.files]
+        self._content = Content(files, [digest for _, digest in found], borrowed)
         for array in self._arrays:
             if array.dtype.kind not in "iub":
                 raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
@@ -103,8 +111,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         return tokens
 
     def _within(self, owner: int, starts: Array) -> Array:
-        array = self._arrays[owner]
-        return array.reader(array.file.check()).windows(starts, self.window_size + 1)
+        return self._arrays[owner].read(lambda reader: reader.windows(starts, self.window_size + 1))
 
     def _batch(self, windows: Array) -> dict[str, torch.Tensor]:
         tokens = self._tokens(windows)
@@ -117,7 +124,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
 
     def __getitem__(self, index: Any) -> Any:
         if type(index) is BatchRequest:
-            return Reply(self._items(index.rows) if index.as_list else self._batch(index.rows))
+            return Reply(self._items(index.rows) if index.as_list else self._batch(index.rows), index)
         return self._items(np.array([range(len(self))[operator.index(index)]]))[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -129,10 +136,9 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
     def loader(self, batch_size: int | None = None, shuffle: bool = False, **options: Any) -> Loader:
         """A DataLoader that shuffles any number of windows in constant memory. The options are those of `Loader`."""
         refuse_own_items(self, WindowDataset)
-        content = self.digest or f"{self.token_count} tokens"
         return Loader(
             self,
-            content,
+            self._content,
             f"{self.split or 'all'}: {self.window_size} every {self.stride}",
             batch_size,
             shuffle,

@@ -58,9 +58,9 @@ def _as_dask(array: LazyArray, distaxes: Axes) -> Any:
     return dask.array.from_array(array, part, name, meta=meta, inline_array=True)
 
 
-def open_dset(filename: StrPath, dataset_path: str, distaxes: Axes = "all") -> Any:
+def open_dset(filename: StrPath, dataset_path: str, distaxes: Axes = "all", *, version: str | None = None) -> Any:
     """A lazy Dask array, split along `distaxes` only, and only on the boundaries of the file's chunks."""
-    return _as_dask(LazyArray(filename, dataset_path), distaxes)
+    return _as_dask(LazyArray(filename, dataset_path, version=version), distaxes)
 
 
 class ArrayTree(Mapping[str, Any]):
@@ -101,9 +101,9 @@ class ArrayTree(Mapping[str, Any]):
         return f"ArrayTree({', '.join(self.leaves)})"
 
 
-def open(filename: StrPath, datapath: str, distaxes: Axes = "all") -> Any:
+def open(filename: StrPath, datapath: str, distaxes: Axes = "all", *, version: str | None = None) -> Any:
     """As `open_dset` for a dataset. For a group, an `ArrayTree` of all the datasets below it."""
-    file = FileRef.to(filename)
+    file = FileRef.to(filename, version)
     with hdf5_errors(file.path):
         is_group = isinstance(resolve(file, datapath)[1], h5py.Group)
     if not is_group:

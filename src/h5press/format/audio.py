@@ -15,8 +15,6 @@ from h5press.format.audio_containers import check_whole, readable_parts
 from h5press.format.types import MOST_VALUE_BYTES
 from h5press.storage.files import Array
 
-SUFFIXES = {".wav", ".wave", ".flac", ".ogg", ".oga", ".opus", ".mp3", ".aif", ".aiff", ".au", ".caf", ".w64"}
-SUFFIXES |= {".aifc", ".rf64"}
 _BLOCK_VALUES = 1 << 21
 _ROUNDING_SECONDS = 0.1
 _UNKNOWN_FRAMES = 2**62

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from h5press.errors import DataError
 
+SUFFIXES = {".wav", ".wave", ".rf64", ".w64", ".aif", ".aiff", ".aifc", ".au", ".caf"}
+SUFFIXES |= {".flac", ".ogg", ".oga", ".opus", ".mp3"}
 _UNSTATED = 0x7F000000  # a program that writes to a pipe states a size from here up
 
 

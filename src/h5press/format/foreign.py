@@ -113,8 +113,7 @@ class ForeignTable(Table):
 
     def _block(self, key: str, rows: Rows) -> Array:
         array = self._arrays[key]
-        reader = array.reader(array.file.check())
-        block = reader.index(slice(rows.start, rows.stop)) if isinstance(rows, range) else reader.take(rows)
+        block = array[rows.start : rows.stop] if isinstance(rows, range) else array.read(lambda found: found.take(rows))
         return np.asarray(block if block.dtype.isnative else block.astype(block.dtype.newbyteorder("=")))
 
     def _read(self, column: Column, key: str, rows: Rows) -> Cells:

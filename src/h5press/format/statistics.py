@@ -66,7 +66,7 @@ def summarise(pack: Pack, column: Column, tallies: Sequence[Tally], classes: lis
         if len(sample := np.concatenate([part.sample for part in tallies])):
             found["histogram"] = _histogram(sample)
     if column.shape is None and column.missing < column.length:
-        lengths = pack.shapes(column.name)[:, -1]
+        lengths = pack.decoded_shapes(column.name)[:, -1]
         lengths = lengths[pack.array(column, "present")[:]] if column.missing else lengths
         sample = lengths[:: max(1, len(lengths) // _SAMPLE_SIZE) | 1]
         middle = np.percentile(sample, [50, 90, 99], method="nearest").tolist()
@@ -74,7 +74,8 @@ def summarise(pack: Pack, column: Column, tallies: Sequence[Tally], classes: lis
             zip(("min", "p50", "p90", "p99", "max"), [int(lengths.min()), *middle, int(lengths.max())])
         )
         found["length_histogram"] = _histogram(sample.astype(np.float64))
-    if (classes is not None and column.shape == ()) or (column.name == "split" and column.type.leaf == "str"):
+    is_split = column.name.strip().casefold() == "split" and column.type.leaf == "str"
+    if (classes is not None and column.shape == ()) or is_split:
         counts: Counter[Any] = Counter()
         for rows in row_blocks(column):
             counts.update(to_rows(pack.read([column.name], rows)[0]))

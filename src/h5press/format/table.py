@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from h5press.errors import FileError
 from h5press.format.cells import Cells, Profile
 from h5press.format.records import LEDGER, read_record
 from h5press.format.schema import Column, Schema
+from h5press.format.types import ENCODED_LEAVES
 from h5press.format.values import loads
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.files import Array, FileRef, OpenFile
@@ -37,6 +38,10 @@ class Table:
     def shapes(self, name: str) -> Array:
         """The shape of every row of a column, without reading its values."""
         raise NotImplementedError
+
+    def decoded_shapes(self, name: str) -> Array:
+        """As `shapes`, but for images and audio those that they have when they are read."""
+        return self.shapes(name)
 
     @property
     def digest(self) -> str | None:
@@ -78,6 +83,7 @@ class Pack(Table):
         super().__init__(file, manifest)
         self.schema = schema or Schema.from_json(manifest, file.path)
         self._arrays: dict[str, LazyArray] = {}
+        self._decoded_shapes: dict[str, Array] = {}
 
     def array(self, column: Column, role: str) -> LazyArray:
         stream = column.streams[role]
@@ -105,7 +111,9 @@ class Pack(Table):
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         opened = self.file.check()
         read = self._read_range if isinstance(rows, range) else self._gather
-        return [read(opened, self.schema.columns[name], rows) for name in names]  # type: ignore[arg-type]
+        cells = [read(opened, self.schema.columns[name], rows) for name in names]  # type: ignore[arg-type]
+        self.file.check()
+        return cells
 
     def _gather(self, opened: OpenFile, column: Column, rows: Array) -> Cells:
         if column.whole:
@@ -166,4 +174,28 @@ class Pack(Table):
     def shapes(self, name: str) -> Array:
         column = self.schema.columns[name]
         shapes = self._index_range(self.file.check(), column, range(column.length))[2]
+        self.file.check()
         return np.broadcast_to(np.asarray(shapes, np.int64), (column.length, column.type.ndim))
+
+    def decoded_shapes(self, name: str) -> Array:
+        """Without a record of them, they are read from the files' headers."""
+        column = self.schema.columns[name]
+        if column.type.leaf not in ENCODED_LEAVES:
+            return self.shapes(name)
+        if name not in self._decoded_shapes:
+            record = self.manifest and read_record(self.file, f"sizes.{list(self.schema.columns).index(name)}")
+            found = np.frombuffer(record, "<i8") if record else self._measured(column)
+            self._decoded_shapes[name] = found.reshape(column.length, -1)
+        return self._decoded_shapes[name]
+
+    def _measured(self, column: Column) -> Array:
+        from h5press.format.audio import audio_shape
+        from h5press.format.images import image_shape
+
+        measure = audio_shape if column.type.leaf == "audio" else partial(image_shape, tag=column.type.mode)
+        step, shapes = max(1, (4 << 20) // max(1, *column.max_shape)), list[tuple[int, ...]]()
+        for start in range(0, column.length, step):
+            files = self.read([column.name], range(start, min(start + step, column.length)))[0].blobs()
+            shapes += [measure(data) if data else () for data in files]
+        ndim = max(map(len, shapes))
+        return np.array([shape or (0,) * ndim for shape in shapes], "<i8")

@@ -4,13 +4,15 @@ import datetime
 import errno
 import json
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import h5press
-from h5press.errors import DataError, FileError
+from h5press.errors import DataError, FileError, RecipeError
 from h5press.format.checksums import find_damage
 from h5press.format.opening import open_pack
 from h5press.format.padded import write_padded
@@ -18,18 +20,24 @@ from h5press.format.records import VERSION_ATTRIBUTE, read_record, to_json, writ
 from h5press.format.schema import FORMAT_VERSION
 from h5press.format.statistics import summarise
 from h5press.format.table import Pack, Table
+from h5press.format.types import ENCODED_LEAVES
 from h5press.format.values import dumps
 from h5press.packing import preparation
 from h5press.packing.checksum import Verified
 from h5press.packing.column_types import mixed_columns
 from h5press.packing.create import column_options, h5py_options, new_file
+from h5press.packing.dependencies.uses import Journal, Uses
 from h5press.packing.job import Job, Summary, timed
+from h5press.packing.scan import Scanned
+from h5press.packing.split_guards import SplitGuard, splitting_of
 from h5press.packing.splits import check_listed_values
 from h5press.sources.objects import qualified_name
+from h5press.sources.split_names import TRAINING
+from h5press.sources.table_files import find_column
 from h5press.storage.files import Array, FileRef
-from h5press.storage.publish import keep_version, prune_versions, publish, writing_hdf5
+from h5press.storage.publish import hold_for_readers, keep_version, prune_versions, publish, writing_hdf5
 
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)
 
 
 def write_attributes(job: Job, verified: Verified | None) -> Summary:
@@ -44,20 +52,56 @@ def write_attributes(job: Job, verified: Verified | None) -> Summary:
         if previous is not None and not changed and (scanned.previous_damaged or find_damage(previous)):
             changed = True
         # The same rows under new fingerprints are published too, or every later run would evaluate them again.
-        if changed or previous is None or _has_new_fingerprints(previous, manifest, scanned.ledger()):
-            path = _complete(job, verified, manifest)
+        ledger, uses = scanned.ledger(), _uses(job, scanned)
+        if changed or previous is None or _has_new_fingerprints(previous, manifest, ledger, uses):
+            if previous is not None and not scanned.previous_damaged:
+                with suppress(FileError):  # damage to the previous version must not stop its repair
+                    SplitGuard(job, previous, _drafted(verified), ledger).check()
+            path = _complete(job, verified, manifest, uses)
             job.write_behind.wait()
             job.check_cancelled()
             _publish(job, path)
+            job.touched.save(ledger)
+        else:
+            job.touched.save(None)
         return job.finish(schema.length, verified.digest, changed=changed, **scanned.counts(schema.length))
 
 
-def _has_new_fingerprints(previous: Table, manifest: dict[str, Any], ledger: Array | None) -> bool:
+def _drafted(verified: Verified) -> Pack:
+    return Pack(FileRef.to(verified.draft.path), {}, verified.draft.layout.schema)
+
+
+def _uses(job: Job, scanned: Scanned) -> Uses:
+    if scanned.survey is None or not job.pipeline.user_steps:
+        return Uses()
+    journal = Journal(scanned.spool.folder, scanned.spool.rule)
+    return replace(scanned.rule.record(journal, job.pipeline.watch, scanned.survey["key"]), state=job.state)
+
+
+def _has_new_fingerprints(previous: Table, manifest: dict[str, Any], ledger: Array | None, uses: Uses) -> bool:
+    if previous.manifest.get("splitting") != manifest["splitting"] and manifest["splitting"]["split"]:
+        return True
     if ledger is None:
         return False
     before = previous.ledger()
     same_inputs = before is not None and np.array_equal(before["fingerprint"], ledger["fingerprint"])
-    return not same_inputs or previous.manifest["rule"] != manifest["rule"]
+    same_uses = Uses(**previous.json_record("uses", {})).without_stamps() == uses.without_stamps()
+    return not (same_inputs and same_uses) or previous.manifest["rule"] != manifest["rule"]
+
+
+def _identities(job: Job, scanned: Scanned, ledger: Array | None) -> bytes | None:
+    """What the rows hand on to a pack of this pack, for its splits. None where the keys say it, or nothing does."""
+    source, pieces = job.source, scanned.pieces
+    if job.pipeline.batch_transform and any(piece.covers.rows_each().max(initial=0) > 1 for piece in pieces):
+        return b""
+    if source.kind == "table":
+        return None
+    found = source.identities()
+    if found is None and source.has_files and ledger is not None and scanned.survey is not None:
+        found = ledger["fingerprint"] ^ scanned.survey["fingerprint"]
+    if found is None:
+        return None if ledger is None else b""
+    return np.repeat(found, np.concatenate([piece.covers.rows_each() for piece in pieces])).tobytes()
 
 
 def _manifest(job: Job, verified: Verified) -> dict[str, Any]:
@@ -78,14 +122,23 @@ def _manifest(job: Job, verified: Verified) -> dict[str, Any]:
         "layout": job.recipe.layout,
         "volumes": bool(job.source.volumes),
         **layout.schema.to_json(),
-        "rule": layout.scanned.rule,
+        "rule": layout.scanned.rule.parts,
+        "splitting": splitting_of(job.recipe),
+        "tokenizer": layout.scanned.rule.parts.get("the tokenizer") or job.source.tokenizer,
         "wrapping": preparation.wrapping_of(job),
         "mixed": dict(mixed_columns(layout.scanned.pieces)),
     }
 
 
 def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
-    for name in (job.recipe.split or {}).keys() - statistics.get("split", {}).get("counts", {}).keys():
+    counts = statistics.get(find_column("split", list(statistics)) or "", {}).get("counts", {})
+    wanted = (job.recipe.split or {}).keys()
+    if wanted and counts and not {name.strip().casefold() for name in counts} & {*TRAINING, *map(str.casefold, wanted)}:
+        raise RecipeError(
+            "The rows have a column 'split' already, and none is in `train`, from which `split` would take its shares. "
+            "Drop `split`, or leave that column out with `select`."
+        )
+    for name in wanted - counts.keys() - {"train"}:
         advice = f" List its values, as in `split: {{{name}: [a, b]}}`." if job.recipe.split_by else ""
         job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.{advice}")
     rates = statistics.get("sample_rate", {})
@@ -93,9 +146,9 @@ def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
         job.note(f"The clips have rates from {rates['min']:,} to {rates['max']:,} Hz. `sample_rate` makes them one.")
 
 
-def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str, bytes]:
+def _records(job: Job, verified: Verified, manifest: dict[str, Any], uses: Uses) -> dict[str, bytes]:
     layout, source = verified.draft.layout, job.source
-    pack, scanned = Pack(FileRef.to(verified.draft.path), {}, layout.schema), layout.scanned
+    pack, scanned = _drafted(verified), layout.scanned
     statistics = {
         name: summarise(pack, column, verified.tallies[name], source.classes.get(name))
         for name, column in layout.schema.columns.items()
@@ -114,11 +167,18 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any]) -> dict[str
     }
     if (ledger := scanned.ledger()) is not None:
         records.update(ledger=ledger.tobytes(), keys=to_json(scanned.keys))
+    if (identities := _identities(job, scanned, ledger)) is not None:
+        records["identities"] = identities
+    if uses != Uses():
+        records["uses"] = to_json(vars(uses))
+    for number, column in enumerate(layout.schema.columns.values()):
+        if column.type.leaf in ENCODED_LEAVES:
+            records[f"sizes.{number}"] = pack.decoded_shapes(column.name).tobytes()
     return records
 
 
-def _complete(job: Job, verified: Verified, manifest: dict[str, Any]) -> Path:
-    records, is_padded = _records(job, verified, manifest), job.recipe.layout == "padded"
+def _complete(job: Job, verified: Verified, manifest: dict[str, Any], uses: Uses) -> Path:
+    records, is_padded = _records(job, verified, manifest, uses), job.recipe.layout == "padded"
     path = _pad(job, verified) if is_padded else verified.draft.path
     with writing_hdf5(path, "r+", libver=("v108", "latest" if job.recipe.file_kwds else "v108")) as file:
         for name, data in records.items():
@@ -143,7 +203,7 @@ def _pad(job: Job, verified: Verified) -> Path:
     recipe, schema, path = job.recipe, verified.draft.layout.schema, job.handle.folder / "padded.h5"
     options = {name: column_options(job, schema, name) for name in schema.columns}
     with new_file(job, path) as file, h5py_options("`col_kwds`"):
-        ragged = Pack(FileRef.to(verified.draft.path), {}, schema)
+        ragged = _drafted(verified)
         write_padded(ragged, file, options, recipe.shape_suffix, recipe.encoding, recipe.store_str_as_vlen)
         for name, value in (("info", job.source.info or {}), ("user_attrs", preparation.user_attrs_of(job))):
             file.attrs[name] = json.dumps(value, default=str, skipkeys=True)  # where torchwrench looks for them
@@ -151,13 +211,15 @@ def _pad(job: Job, verified: Verified) -> Path:
 
 
 def _publish(job: Job, path: Path) -> None:
-    if job.previous is not None and job.recipe.keep:
-        try:
+    is_update = job.previous is not None
+    try:
+        if is_update and job.recipe.keep:
             keep_version(job.output)
-        except OSError as error:
-            if error.errno not in _NO_LINKS:
-                raise
-            job.note("The previous version is not kept, because this file system has no hard links.")
+        elif job.recipe.keep:
+            hold_for_readers(job.output)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        job.note("The previous version is not kept, because this file system has no hard links.")
     publish(path, job.output)
-    if job.previous is not None:
-        prune_versions(job.output, job.recipe.keep)
+    prune_versions(job.output, job.recipe.keep if is_update else None)

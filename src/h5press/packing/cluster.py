@@ -49,6 +49,11 @@ def open_cluster(recipe: Recipe, executor: Any) -> Iterator[Cluster | None]:
                 raise missing_extra("`cluster`", "dask") from None
             address: Any = recipe.cluster
             if address.lower() == "local":
+                import dask
+                import loky.backend  # noqa: F401  (importing registers its way of starting processes)
+
+                # Dask's own way would run the user's `__main__` again in each worker.
+                stack.enter_context(dask.config.set({"distributed.worker.multiprocessing-method": "loky"}))
                 address = stack.enter_context(
                     LocalCluster(
                         n_workers=size or core_count(),

@@ -11,14 +11,23 @@ from typing import NamedTuple
 
 from h5press.errors import DataError
 from h5press.format.structure import Structure
-from h5press.packing.context import Handle
+from h5press.packing.context import Context, Handle
 from h5press.packing.evaluation import Evaluation
 from h5press.packing.pieces import Group, Moved, Piece
-from h5press.packing.pipeline import Task
+from h5press.packing.pipeline import Pipeline, Task
 from h5press.packing.spool import Spool, new_name
 from h5press.sources.base import PIECE_BYTES, Source
 
 _PIECE_SECONDS = 2.0
+
+
+class Sighting(NamedTuple):
+    """What the process that ran a task has seen of the transforms' state, and how long a look at it takes."""
+
+    state: str = ""
+    primed: dict[str, str] | None = None
+    is_at_home: bool = True
+    seconds: float = 0.0
 
 
 class Result(NamedTuple):
@@ -33,6 +42,7 @@ class Result(NamedTuple):
     spooling_seconds: float
     warnings: list[str]
     parked: Path | None = None
+    sighting: Sighting = Sighting()
 
 
 class _Collector(logging.Handler):
@@ -77,8 +87,8 @@ def join_groups(groups: list[Group], source: Source) -> Group:
 class _PieceWriter:
     """Joins groups into pieces, and spools them. `seconds` is the time that this took."""
 
-    def __init__(self, spool: Spool, source: Source, place: Moved | None = None) -> None:
-        self._spool, self._source, self._place = spool, source, place
+    def __init__(self, spool: Spool, context: Context, place: Moved | None = None) -> None:
+        self._spool, self._source, self._pipeline, self._place = spool, context.source, context.pipeline, place
         self.pieces: list[Piece] = []
         self.seconds = 0.0
 
@@ -91,10 +101,16 @@ class _PieceWriter:
                 nbytes += group.nbytes
                 if nbytes >= PIECE_BYTES or time.perf_counter() - began >= _PIECE_SECONDS:
                     full, waiting, nbytes, began = waiting, [], 0, time.perf_counter()
+                    self._settle(is_last=False)
                     self._write(full)
         finally:
+            self._settle(is_last=True)
             if waiting:
                 self._write(waiting)
+
+    def _settle(self, is_last: bool) -> None:
+        if self._pipeline.user_steps:
+            self._pipeline.watch.settle(is_last)
 
     def _write(self, groups: list[Group]) -> None:
         began = time.perf_counter()
@@ -103,30 +119,52 @@ class _PieceWriter:
         self.seconds += time.perf_counter() - began
 
 
+def _sighting(pipeline: Pipeline) -> Sighting:
+    if not pipeline.user_steps:
+        return Sighting()
+    return Sighting(pipeline.watch.state, pipeline.watch.primed, pipeline.is_at_home, pipeline.watch.seconds)
+
+
+@contextmanager
+def _running(pipeline: Pipeline) -> Iterator[dict[str, None]]:
+    """In a worker, a row may fail only because the state is not what one process would have. It is done again."""
+    with collecting_warnings() as messages, pipeline.running():
+        try:
+            yield messages
+        except DataError:
+            if pipeline.is_at_home or not _sighting(pipeline).state:
+                raise
+
+
 def evaluate(handle: Handle, spool: Spool, task: Task) -> Result:
     context = handle.context()
     source, pipeline = context.source, context.pipeline
-    with collecting_warnings() as messages, pipeline.running():
-        evaluation, writer = Evaluation(source, pipeline, task), _PieceWriter(spool, source, task.place)
+    with _running(pipeline) as messages:
+        evaluation, writer = Evaluation(source, pipeline, task), _PieceWriter(spool, context, task.place)
         began, parked = time.perf_counter(), None
         done: list[Group] | list[Piece] = writer.pieces
-        if pipeline.recipe.devices:
+        if pipeline.recipe.devices and not task.device:
             done, parked = list(evaluation.groups()), handle.folder / f"{new_name()}.parked"
+            pipeline.watch.settle(is_last=True)
             parked.write_bytes(pickle.dumps(done, pickle.HIGHEST_PROTOCOL))
         else:
-            writer.write_all(pipeline.finish(source, task, group) for group in evaluation.groups())
+            writer.write_all(pipeline.finish(source, task, group, task.device) for group in evaluation.groups())
     inputs, nbytes = sum(part.covers.stop - part.covers.start for part in done), sum(part.nbytes for part in done)
-    slim, seconds = Task(task.start, task.stop, fixed=task.fixed), time.perf_counter() - began
-    return Result(
-        slim, writer.pieces, evaluation.structure, inputs, nbytes, seconds, writer.seconds, list(messages), parked
-    )
+    slim, sighting = Task(task.start, task.stop, fixed=task.fixed), _sighting(pipeline)
+    seconds = max(writer.seconds, time.perf_counter() - began - sighting.seconds)
+    found = evaluation.structure, inputs, nbytes, seconds, writer.seconds, list(messages), parked, sighting
+    return Result(slim, writer.pieces, *found)
 
 
 def finish_on_device(handle: Handle, spool: Spool, device: str, result: Result) -> Result:
     context = handle.context()
     source, pipeline = context.source, context.pipeline
-    assert result.parked is not None
-    with collecting_warnings() as messages, pipeline.running():
-        groups, writer = pickle.loads(result.parked.read_bytes()), _PieceWriter(spool, source)
+    if result.parked is None:
+        return result
+    with _running(pipeline) as messages:
+        groups, writer = pickle.loads(result.parked.read_bytes()), _PieceWriter(spool, context)
         writer.write_all(pipeline.finish(source, result.task, group, device) for group in groups)
-    return result._replace(pieces=writer.pieces, warnings=[*result.warnings, *messages])
+    own, before = _sighting(pipeline), result.sighting
+    sighting = own if own.state else before._replace(primed={**(before.primed or {}), **(own.primed or {})})
+    sighting = sighting._replace(seconds=own.seconds + before.seconds)
+    return result._replace(pieces=writer.pieces, warnings=[*result.warnings, *messages], sighting=sighting)

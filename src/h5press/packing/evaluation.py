@@ -3,7 +3,7 @@
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,9 @@ from h5press.format.records import LEDGER
 from h5press.format.structure import Structure
 from h5press.format.types import MOST_COLUMNS
 from h5press.format.values import IMMUTABLE, freeze
-from h5press.packing.fingerprint import hash_files, stamp_files
+from h5press.packing.content import content_hash
+from h5press.packing.dependencies.files import hash_files, stamp_files
+from h5press.packing.dependencies.watch import SEVERAL
 from h5press.packing.pieces import Coverage, Group, Skipped
 from h5press.packing.pipeline import Pipeline, Task, bad_row
 from h5press.packing.usual_rows import Odd, UsualRows
@@ -26,7 +28,6 @@ from h5press.storage.buffers import keep_freed_memory
 
 _GROUP_BYTES, _COLUMN_BYTES, _GROUP_SECONDS = 1 << 20, 4 << 10, 0.25
 _MOST_ITEMS, _MOST_COLUMN_ROWS = 1024, 32768
-_SEVERAL: tuple[type, ...] = (GeneratorType, map, filter, type(iter([])))
 
 
 class _StreamEndError(Exception):
@@ -71,9 +72,13 @@ class Evaluation:
         self._source, self._pipeline, self._task = source, pipeline, task
         self.structure = task.structure
         self._items = map(pickle.loads, task.items) if isinstance(task.items, list) else task.items
-        self._transform = pipeline.transform.build() if pipeline.transform else None
+        self._transform = pipeline.watch.build(pipeline.transform.build) if pipeline.transform else None
         pipeline.adopt_generators("row", getattr(source, "dataset", None), self._transform)
         self._ledger = None if task.ledger is None else np.array(task.ledger, LEDGER)
+        self._identities = task.identities
+        self._finds_identities = pipeline.splits_by_identity and task.identities is None
+        if self._finds_identities:
+            self._identities = np.zeros(task.stop - task.start, np.uint64)
         self._failure: Exception | None = None
         self._produce = self._producer()
         self._usual: UsualRows | None = None
@@ -106,10 +111,14 @@ class Evaluation:
             start = group.covers.stop
 
     def _coverage(self, start: int, stop: int) -> Coverage:
-        first = self._task.start
-        return Coverage(
-            start, stop, ledger=None if self._ledger is None else self._ledger[start - first : stop - first]
-        )
+        own = slice(start - self._task.start, stop - self._task.start)
+        ledger, identities = (None if found is None else found[own] for found in (self._ledger, self._identities))
+        return Coverage(start, stop, ledger=ledger, identities=identities)
+
+    def _identify(self, index: int, item: Any) -> None:
+        assert self._identities is not None
+        content = self._source.content(index)
+        self._identities[index - self._task.start] = content_hash(item if content is None else content)
 
     def _read_columns(self, start: int, stop: int) -> Group | None:
         if self._transform or self._items or self._task.trace:
@@ -122,6 +131,10 @@ class Evaluation:
         except DataError:
             return None  # reading row by row names the culprit, and can skip it
         self.structure = found[0]
+        if self._finds_identities:
+            listed = [[None] * c.count if isinstance(c, Cells) else c for c in found[1]]  # those have `content`
+            for index, item in enumerate(self.structure.build_rows(listed, stop - start), start):
+                self._identify(index, item)
         return Group(self._coverage(start, stop), self.structure, dict(zip(self.structure.names, cells)))
 
     def _read_usual(self, start: int, stop: int) -> Group | None:
@@ -142,29 +155,32 @@ class Evaluation:
 
     def _producer(self) -> Callable[[int], Any]:
         """From an input's index to what the transform makes of it. Each layer is added only where it is needed."""
-        source, transform, items, task, pipeline = (
-            self._source,
-            self._transform,
-            self._items,
-            self._task,
-            self._pipeline,
-        )
-        ledger = self._ledger
+        source, items, task, pipeline = self._source, self._items, self._task, self._pipeline
+        keys = range(task.start, task.stop) if self._ledger is None else self._ledger["key"].tolist()
+        transform = self._transform and pipeline.watch.watched("row", self._transform)
+        identifies = self._finds_identities and not source.has_files
 
         def seed(index: int) -> None:
-            pipeline.seed("row", index if ledger is None else int(ledger["key"][index - task.start]))
+            pipeline.seed("row", keys[index - task.start])
+
+        def apply(index: int, item: Any) -> Any:
+            if identifies:
+                self._identify(index, item)
+            return transform(item, (keys[index - task.start],)) if transform else item
 
         def streamed(index: int) -> Any:
             assert items is not None
             item = next_item(items, pipeline, index)
-            if transform is None:
-                return item
-            seed(index)
-            return transform(own_copy(item))
+            if transform is not None:
+                seed(index)
+                item = own_copy(item)
+            return apply(index, item)
 
-        produce = (
-            streamed if items else (lambda index: source.transformed(index, transform)) if transform else source.item
-        )
+        produce: Callable[[int], Any] = streamed
+        if transform and not items:
+            produce = lambda index: source.transformed(index, partial(apply, index))  # noqa: E731
+        elif not items:
+            produce = (lambda index: apply(index, source.item(index))) if identifies else source.item
         if pipeline.recipe.seed is None and task.trace is None:
             return produce
 
@@ -186,7 +202,7 @@ class Evaluation:
             before = len(values)
             try:
                 result = produce(index) if self._odd is None else self._take_odd(self._odd)
-                if type(result) in _SEVERAL:
+                if type(result) in SEVERAL:
                     counts[index] = sum(add_row(values, row) for row in result)
                 elif not add_row(values, result):
                     counts[index] = 0
@@ -222,11 +238,13 @@ class Evaluation:
         assert self._ledger is not None
         position, paths = index - self._task.start, self._source.files(index)
         key, _, facts, _ = self._ledger[position].item()
-        stamp, settled = stamp_files(facts, paths)
-        content = hash_files(facts, paths)
+        stamp, settled = stamp_files(paths)
+        content = hash_files(paths, stamp if settled else 0)
+        if self._finds_identities and self._identities is not None:
+            self._identities[position] = content
         result = self._produce(index)
-        unchanged = stamp_files(facts, paths)[0] == stamp
-        self._ledger[position] = (key, stamp if settled and unchanged else 0, content if unchanged else 0, 1)
+        is_known = bool(content) and stamp_files(paths)[0] == stamp
+        self._ledger[position] = (key, (stamp ^ facts) * (settled and is_known), (content ^ facts) * is_known, 1)
         return result
 
     def _add_row(self, values: list[Any], row: Any) -> bool:

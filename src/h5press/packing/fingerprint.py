@@ -1,226 +1,60 @@
-"""Fingerprints of code and of files. They hold no addresses or hash seeds, so a new process computes the same ones."""
+"""Fingerprints of code and of the values that it reaches. They hold no addresses, so a new process gets the same."""
 
-import ast
+import copyreg
 import dis
-import hashlib
 import os
-import sys
-import time
 import types
-from collections.abc import Iterator, Sequence
-from functools import cache
-from importlib import metadata
-from importlib.machinery import PathFinder
-from importlib.util import resolve_name
-from pathlib import Path
-from typing import Any
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator, MappingView
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128
+from xxhash import xxh3_128
 
-from h5press.errors import is_machine_fault
-from h5press.format.values import is_tensor, to_typed
-from h5press.sources.code import is_project_file
-from h5press.sources.folders import list_files
+from h5press.format.values import is_tensor, tensor_view
+from h5press.packing.dependencies import handles
+from h5press.packing.dependencies.modules import absolute_name, describe_modules, is_own_module
+from h5press.packing.dependencies.stateless import is_vouched_for
 
-_ATOMS = (str, bytes, int, float, complex, bool, type(None), type(...))
-_COARSEST_CLOCK_NS = 2_000_000_000
-
-
-def stamp_files(seed: int, paths: Sequence[str]) -> tuple[int, bool]:
-    """A hash of the files' size, mtime and ctime, and whether they are old enough for it to be trusted.
-
-    A file that has only just been written can be written again within the same tick of the file system's clock.
-    """
-    try:
-        statuses = [(found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in map(os.stat, paths)]
-    except OSError as error:
-        if is_machine_fault(error):
-            raise
-        return 0, False
-    newest = max([status[2] for status in statuses], default=0)
-    tick = _COARSEST_CLOCK_NS if newest % 1_000_000 == 0 else 20_000_000
-    return xxh3_64_intdigest(repr(statuses).encode(), seed), time.time_ns() - newest > tick
+_ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), type(...)})
+_DATA = (list, dict, set, frozenset, np.ndarray, np.generic, np.dtype, bytearray)
+_MOST_NAMING_VALUES = 1000
+_MOST_WATCHED_VALUES = 1 << 16
+_MACHINERY = ("__", "_abc")
 
 
-def hash_files(seed: int, paths: Sequence[str]) -> int:
-    """0, which matches nothing, if a file cannot be read."""
-    hasher = xxh3_64(seed=seed)
-    try:
-        for path in paths:
-            with open(path, "rb", buffering=0) as file:
-                while block := file.read(1 << 18):
-                    hasher.update(block)
-                hasher.update(file.tell().to_bytes(8))
-    except OSError as error:
-        if is_machine_fault(error):
-            raise
-        return 0
-    return hasher.intdigest()
+class _Named(NamedTuple):
+    """A variable or attribute of the user's own code."""
+
+    name: str
+    value: Any
 
 
-def hash_dependency(path: str) -> list[tuple[str, int]]:
-    os.stat(path)  # a mistyped path would never change
-    names = list_files(path, None) if os.path.isdir(path) else [""]
-    return [(name, hash_files(0, [os.path.join(path, name) if name else path])) for name in names]
+class _Code(NamedTuple):
+    """What a function's instructions refer to. An import is a name, a level and a member."""
+
+    variables: list[str]
+    attributes: list[str]
+    imports: list[tuple[str, int, str]]
 
 
-@cache
-def _distributions() -> Any:
-    return metadata.packages_distributions()
+@lru_cache(4096)
+def _read_code(code: types.CodeType) -> _Code:
+    steps = [step for nested in _nested_code(code) for step in dis.get_instructions(nested)]
+    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
+    imports: list[tuple[str, int, str]] = []
+    for at, step in enumerate(steps):
+        if step.opname == "IMPORT_NAME":
+            imports.append((step.argval, steps[at - 2].argval, ""))
+        elif step.opname == "IMPORT_FROM":
+            imports.append((*imports[-1][:2], step.argval))
 
+    def named_by(*operations: str) -> list[str]:
+        return sorted({step.argval for step in steps if step.opname in operations and step.argval[:2] != "__"})
 
-@cache
-def _library_version(package: str) -> str:
-    if package in sys.stdlib_module_names:
-        return ""
-    try:
-        return metadata.version({"PIL": "pillow", "sklearn": "scikit-learn"}.get(package, package))
-    except (metadata.PackageNotFoundError, ValueError):
-        return ",".join(map(metadata.version, sorted(_distributions().get(package, ()))))
-
-
-def _module_file(name: str) -> str | None:
-    """Without importing it: the answer must not depend on what has run so far."""
-    if (module := sys.modules.get(name)) is not None:
-        return vars(module).get("__file__")
-    path, spec = None, None
-    for part in name.split("."):
-        spec = PathFinder.find_spec(part, path)
-        if spec is None:
-            return None
-        path = list(getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or ())
-    return spec.origin if spec else None
-
-
-def _with_parents(name: str) -> list[str]:
-    parts = name.split(".")
-    return [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
-
-
-def _imported_names(source: bytes, package: str) -> Iterator[str]:
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
-        return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            base = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
-
-
-class _Walk:
-    """Hashes a value, the code that it reaches, the project's modules that this code imports, and library versions."""
-
-    def __init__(self) -> None:
-        self.hasher = xxh3_128()
-        self.modules: dict[str, str] = {}
-        self._visited: dict[int, tuple[int, Any]] = {}
-
-    def text(self, value: Any) -> None:
-        self.hasher.update(f"{value!a};".encode())
-
-    def module(self, name: str) -> bool:
-        """Notes a module, and says whether it is the user's own."""
-        if name == "__main__":
-            return True  # a script or notebook also holds code that has nothing to do with packing
-        for part in _with_parents(name):
-            path = _module_file(part)
-            is_own = not path or is_project_file(path)
-            if part not in self.modules:
-                self.modules[part] = "" if "." in part or is_project_file(path) else _library_version(part)
-                if path and is_project_file(path) and os.path.isfile(path):
-                    source = Path(path).read_bytes()
-                    self.modules[part] = hashlib.sha256(source).hexdigest()
-                    for imported in _imported_names(source, part if "__init__" in path else part.rpartition(".")[0]):
-                        self.module(imported)
-            if not is_own:
-                break
-        return is_own and name.partition(".")[0] not in sys.stdlib_module_names
-
-    def add(self, value: Any, depth: int = 0) -> None:
-        if type(value) in _ATOMS or isinstance(value, os.PathLike):
-            return self.text(value)
-        if isinstance(value, tuple) and depth < 100:
-            self.text(len(value))
-            for item in value:
-                self.add(item, depth + 1)
-            return None
-        if id(value) in self._visited or depth >= 100:
-            return self.text(self._visited.get(id(value), (-1,))[0])
-        self._visited[id(value)] = len(self._visited), value
-        self.text(type(value).__name__)
-        self.add(self._parts(value), depth + 1)
-
-    def _parts(self, value: Any) -> Any:
-        if isinstance(value, types.ModuleType):
-            return value.__name__, self.module(value.__name__)
-        if isinstance(value, types.CodeType):
-            return value.co_code, value.co_consts, value.co_names
-        if isinstance(value, types.FunctionType):
-            return self._function_parts(value)
-        if isinstance(value, type):
-            own = self.module(value.__module__)
-            members = {
-                k: v for k, v in vars(value).items() if own and (callable(v) or not k.startswith(("__", "_abc")))
-            }
-            return value.__qualname__, value.__bases__ if own else (), tuple(sorted(members.items()))
-        if isinstance(value, staticmethod | classmethod | property):
-            return value.fget if isinstance(value, property) else value.__func__
-        if isinstance(value, types.MethodType):
-            return value.__func__, value.__self__
-        if isinstance(value, set | frozenset):
-            return tuple(sorted(map(fingerprint, value)))
-        if type(value) in (list, dict):
-            return tuple(value.items() if isinstance(value, dict) else value)
-        try:
-            if is_tensor(value) or (isinstance(value, np.ndarray) and value.dtype.kind in "biufc"):
-                typed = to_typed(value)
-                return typed.type.dtype, typed.array.shape, xxh3_128(typed.array.reshape(-1).data).digest()
-            # As pickle sees it, less the order of sets and the identity of strings.
-            reduced = value.__reduce_ex__(4)
-            if isinstance(reduced, str):
-                return (
-                    reduced,
-                    self.module(getattr(value, "__module__", None) or "builtins"),
-                    getattr(value, "__wrapped__", 0),
-                )
-            return type(value), *(tuple(part) if isinstance(part, Iterator) else part for part in reduced)
-        except Exception:
-            return (type(value),)  # a lock or an open file: the spot checks are the guard here
-
-    def _function_parts(self, function: types.FunctionType) -> Any:
-        cells = []
-        for cell in function.__closure__ or ():
-            try:
-                cells.append(cell.cell_contents)
-            except ValueError:
-                cells.append(None)
-        if not self.module(function.__globals__.get("__name__") or "__main__"):
-            return function.__qualname__, tuple(filter(callable, cells))  # a library's decorator may wrap user code
-        instructions = [step for code in _nested_code(function.__code__) for step in dis.get_instructions(code)]
-        base = ""
-        for step in instructions:
-            base = step.argval if step.opname == "IMPORT_NAME" else base
-            if base and step.opname in ("IMPORT_NAME", "IMPORT_FROM"):
-                self.module(base if step.opname == "IMPORT_NAME" else f"{base}.{step.argval}")
-        names = sorted({step.argval for step in instructions if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
-        used = [
-            (name, function.__globals__[name]) for name in names if name in function.__globals__ and name[:2] != "__"
-        ]
-        # What runs is a helper module as it is in memory, which may differ from its file.
-        attributes = sorted({step.argval for step in instructions if step.opname in ("LOAD_ATTR", "LOAD_METHOD")})
-        modules = [found for found in (*cells, *(found for _, found in used)) if isinstance(found, types.ModuleType)]
-        for module in modules:  # it grows, with the submodules that are found
-            own = {name: vars(module)[name] for name in attributes if name in vars(module) and name[:2] != "__"}
-            if self.module(module.__name__):
-                used += own.items()
-                modules += [
-                    found for found in own.values() if isinstance(found, types.ModuleType) and found not in modules
-                ]
-        return function.__code__, function.__defaults__, function.__kwdefaults__, tuple(cells), tuple(used)
+    return _Code(named_by("LOAD_GLOBAL", "LOAD_NAME"), named_by("LOAD_ATTR", "LOAD_METHOD"), imports)
 
 
 def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -230,8 +64,217 @@ def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _nested_code(constant)
 
 
+class Walk:
+    """Hashes a value, and all that it reaches. Each part is also counted under the variable that holds it.
+
+    What `@stateless` vouches for is hashed last, and under no variable. Without `whole`, which is for
+    telling quickly whether something has changed in this process, it is left out.
+    """
+
+    def __init__(self, value: Any, whole: bool = True) -> None:
+        self.unreadable: dict[str, str] = {}
+        """The variables that hold something which cannot be hashed, with its type."""
+        self.streams: dict[str, str] = {}
+        """The variables that hold something whose every use changes it, with its type."""
+        self.holding_objects: set[str] = set()
+        self.texts: set[str] = set()
+        """What could be the name of a file or of an environment variable."""
+        self.code_folders: set[str] = set()
+        self.has_cache = False
+        self._is_whole, self._hasher = whole, xxh3_128()
+        self._by_variable: dict[str, Any] = defaultdict(xxh3_128)
+        self._modules: dict[str, bool] = {}
+        self._visited: dict[int, tuple[str, int, Any]] = {}
+        self._counts: dict[str, int] = defaultdict(int)
+        self._vouched: list[tuple[str, Any]] | None = []
+        self._add_all([("the transform", value)])
+        self.variables = {name: hasher.hexdigest() for name, hasher in self._by_variable.items()}
+        vouched, self._vouched = self._vouched or [], None
+        self.unvouched = self.unreadable | self.streams
+        """The variables that may hold state which cannot be seen."""
+        self.has_cache |= bool(vouched)
+        self._add_all(vouched[::-1] if whole else [])
+
+    @cached_property
+    def digest(self) -> str:
+        self._hasher.update(f"{describe_modules(self._modules)!a};".encode())
+        return self._hasher.hexdigest()
+
+    def _text(self, name: str, value: Any) -> None:
+        data = xxh3_128(value).digest() if type(value) is bytes and len(value) > 4096 else f"{value!a};".encode()
+        self._hasher.update(data)
+        self._by_variable[name].update(data)
+
+    def _is_own(self, module: str) -> bool:
+        if module not in self._modules:
+            self._modules[module] = is_own_module(module)
+        return self._modules[module]
+
+    def _add_all(self, waiting: list[tuple[str, Any]]) -> None:
+        while waiting:
+            name, value = waiting.pop()
+            kind = type(value)
+            if kind is _Named:
+                self._text(name, value.name)
+                waiting.append(value)
+            elif kind in _ATOMS or isinstance(value, os.PathLike):
+                self._text(name, value if kind in _ATOMS else os.fspath(value))
+                self._note_texts([value if kind in _ATOMS else os.fspath(value)])
+            elif kind is tuple and len(value) > 64 and _ATOMS.issuperset(map(type, value)):
+                self._text(name, value)
+                self._note_texts(value if len(value) <= _MOST_NAMING_VALUES else ())
+            elif kind is tuple:
+                self._text(name, len(value))
+                waiting += [(name, item) for item in reversed(value)]
+            elif id(value) in self._visited:
+                self._text(name, self._visited[id(value)][:2])
+            elif self._vouched is not None and is_vouched_for(value):
+                self._vouched.append((name, value))
+            else:
+                self._counts[name] += 1
+                self._visited[id(value)] = name, self._counts[name], value
+                self._text(name, kind.__name__)
+                waiting.append((name, self._parts(name, value)))
+
+    def _note_texts(self, values: Any) -> None:
+        self.texts.update(value for value in values if type(value) is str and 1 < len(value) < 4096)
+
+    def _parts(self, name: str, value: Any) -> Any:
+        kind = type(value)
+        if kind in (dict, types.MappingProxyType):
+            return tuple(value.items()) if len(value) <= 64 else (tuple(value), tuple(value.values()))
+        if kind is list or isinstance(value, MappingView):
+            return tuple(value)
+        if kind in (set, frozenset):
+            is_plain = _ATOMS.issuperset(map(type, value))
+            self._note_texts(value if len(value) <= _MOST_NAMING_VALUES else ())
+            return tuple(sorted(map(ascii, value)) if is_plain else sorted(value, key=_order_in_set))
+        if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            return self._array_parts(value)
+        if is_tensor(value):
+            return self._tensor_parts(name, value)
+        if not isinstance(value, _DATA):
+            self.holding_objects.add(name)
+        if (parts := self._code_parts(value)) is not None:
+            return parts
+        return self._object_parts(name, value)
+
+    def _array_parts(self, array: Any) -> Any:
+        """A file that is mapped for reading can be of any size, and is told by its name."""
+        mapped = array
+        while isinstance(mapped.base, np.ndarray):
+            mapped = mapped.base
+        if isinstance(mapped, np.memmap) and mapped.filename and mapped.mode == "r":
+            place = mapped.offset + array.ctypes.data - mapped.ctypes.data, array.strides, array.shape
+            return os.fspath(mapped.filename), str(array.dtype), place
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else b""
+        return str(array.dtype), array.shape, xxh3_128(data).digest()
+
+    def _tensor_parts(self, name: str, tensor: Any) -> Any:
+        try:
+            if tensor.is_quantized:
+                return (tensor.dequantize(),)
+            if not str(tensor.layout).endswith("strided"):
+                sparse = tensor.to_sparse().coalesce()
+                return tuple(tensor.shape), sparse.indices(), sparse.values()
+            if not self._is_whole and tensor.numel() > _MOST_WATCHED_VALUES:  # PyTorch counts the writes to it
+                sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1000]
+                return tuple(tensor.shape), tensor.is_inference() or tensor._version, sample
+            return str(tensor.dtype), *self._array_parts(tensor_view(tensor).array)
+        except (RuntimeError, ValueError, TypeError):
+            self.unreadable.setdefault(name, "tensor")
+            return ()
+
+    def _code_parts(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            return value.__name__, self._is_own(value.__name__)
+        if isinstance(value, types.CodeType):
+            return value.co_code, value.co_consts, value.co_names
+        if isinstance(value, types.FunctionType):
+            return self._function_parts(value)
+        if isinstance(value, type):
+            if not self._is_own(value.__module__):
+                return (value.__qualname__,)
+            members = sorted(vars(value).items())
+            kept = ((key, member) for key, member in members if callable(member) or not key.startswith(_MACHINERY))
+            return value.__qualname__, value.__bases__, *(_Named(f"{value.__name__}.{k}", v) for k, v in kept)
+        if isinstance(value, staticmethod | classmethod):
+            return (value.__func__,)
+        if isinstance(value, property | cached_property):
+            return (value.fget if isinstance(value, property) else value.func,)
+        if isinstance(value, types.MethodType):
+            return value.__func__, value.__self__
+        if type(value) is partial:
+            return value.func, value.args, *(_Named(*pair) for pair in value.keywords.items())
+        if isinstance(value, weakref.ref):
+            return (value(),)
+        if hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
+            self.has_cache = True
+            return (value.__wrapped__,)
+        return None
+
+    def _function_parts(self, function: types.FunctionType) -> Any:
+        code, scope, cells = function.__code__, function.__globals__, []
+        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+            try:
+                cells.append(_Named(name, cell.cell_contents))
+            except ValueError:
+                cells.append(_Named(name, None))
+        if hasattr(function, "registry") and hasattr(function, "dispatch"):  # singledispatch, whose cells are caches
+            return (function.registry,)
+        if not self._is_own(scope.get("__name__") or "__main__"):
+            return function.__qualname__, *cells  # a library's decorator may wrap the user's code
+        read = _read_code(code)
+        self.code_folders.add(os.path.dirname(scope.get("__file__") or ""))
+        imported = [(absolute_name(name, level, scope.get("__package__")), part) for name, level, part in read.imports]
+        for base, member in imported:
+            if base:
+                self._is_own(f"{base}.{member}" if member else base)
+        used = [_Named(name, scope[name]) for name in read.variables if name in scope]
+        # What runs is a helper module as it is in memory, which may differ from its file.
+        modules = [found for _, found in (*cells, *used) if isinstance(found, types.ModuleType)]
+        for module in modules:  # it grows, with the submodules that are found
+            if self._is_own(module.__name__):
+                own = {name: vars(module)[name] for name in read.attributes if name in vars(module)}
+                used += (_Named(f"{module.__name__}.{name}", found) for name, found in own.items())
+                modules += [m for m in own.values() if isinstance(m, types.ModuleType) and m not in modules]
+        defaults = [*zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])]
+        defaults += (function.__kwdefaults__ or {}).items()
+        attributes = (_Named(f"{function.__name__}.{key}", found) for key, found in vars(function).items())
+        return code, *(_Named(*pair) for pair in defaults), *cells, *used, *attributes
+
+    def _object_parts(self, name: str, value: Any) -> Any:
+        kind = type(value)
+        if (handle := handles.describe(value)) is not None:
+            if handle.is_stream:
+                self.streams.setdefault(name, kind.__name__)
+            if handle.is_unreadable:
+                self.unreadable.setdefault(name, kind.__name__)
+            return handle.parts
+        try:  # as pickle sees it, less the order of sets and the identity of strings
+            reduce: Any = copyreg.dispatch_table.get(kind)
+            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+        except Exception:
+            reduced = None
+        is_own = self._is_own(kind.__module__)
+        if isinstance(reduced, str):
+            return reduced, self._is_own(getattr(value, "__module__", None) or "builtins")
+        parts = [tuple(part) if isinstance(part, Iterator) else part for part in reduced or ()]
+        if is_own and hasattr(value, "__dict__") and (reduced or kind.__mro__[-2].__module__ == kind.__module__):
+            # What __getstate__ leaves out is there all the same.
+            cached = [key for key in vars(value) if isinstance(getattr(kind, key, None), cached_property)]
+            self.has_cache |= bool(cached)
+            held = (_Named(f"{kind.__name__}.{key}", found) for key, found in vars(value).items() if key not in cached)
+            slots = parts[2][1] if len(parts) > 2 and type(parts[2]) is tuple else None
+            return kind, *parts[:2], slots, *parts[3:], *held
+        if reduced is None:
+            (self.streams if isinstance(value, Iterator) else self.unreadable).setdefault(name, kind.__name__)
+        return kind, *parts
+
+
+def _order_in_set(value: Any) -> str:
+    return ascii(value) if type(value) in _ATOMS else Walk(value)._hasher.hexdigest()
+
+
 def fingerprint(value: Any) -> str:
-    walk = _Walk()
-    walk.add(value)
-    walk.text(sorted(found for found in walk.modules.items() if found[1]))
-    return walk.hasher.hexdigest()
+    return Walk(value).digest

@@ -18,6 +18,7 @@ from h5press.errors import CancelledError, FileError, H5pressError, OutputExists
 from h5press.format.table import Table
 from h5press.packing.cluster import Cluster, open_cluster
 from h5press.packing.context import Handle
+from h5press.packing.dependencies.files import Touched
 from h5press.packing.pipeline import Pipeline
 from h5press.packing.progress import Observer, Progress
 from h5press.packing.spool import new_name
@@ -25,7 +26,8 @@ from h5press.packing.workers import Workers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source, shown_path
 from h5press.storage.files import beside
-from h5press.storage.publish import WriteBehind, locked
+from h5press.storage.locks import locked
+from h5press.storage.publish import WriteBehind
 from h5press.storage.threads import core_count
 
 T = TypeVar("T")
@@ -81,6 +83,9 @@ class Job:
         self.previous: Table | None = None
         self.resumable = recipe.resume
         self.needs_resume_option = False
+        self.state = ""
+        """Why the transforms' rows depend on each other, if they do. Such work cannot be carried on from."""
+        self.touched = Touched(self.output)
         self.notes: list[str] = []
         self.seconds: dict[str, float] = {}
         self._warned: set[str] = set()
@@ -127,7 +132,9 @@ class Job:
         """The git commit of the recipe's checkout."""
         if not (self.recipe.file or self.recipe.expect_commit) or not shutil.which("git"):
             return None
-        found = subprocess.run(["git", "rev-parse", "HEAD"], cwd=self.code_folder, capture_output=True, text=True)
+        # In a container the checkout is often another user's. This command runs nothing that it configures.
+        command = ["git", "-c", "safe.directory=*", "rev-parse", "HEAD"]
+        found = subprocess.run(command, cwd=self.code_folder, capture_output=True, text=True)
         return found.stdout.strip() if found.returncode == 0 else None
 
     def check_cancelled(self) -> None:
@@ -166,7 +173,7 @@ class Job:
         return self.summary
 
     def has_checkpoint(self) -> bool:
-        return any(self.spool_folder.glob("*.head"))
+        return not self.state and any(self.spool_folder.glob("*.head"))
 
     def aftermath(self) -> str:
         """What a failure leaves behind."""
@@ -240,6 +247,8 @@ def _check_output(job: Job) -> None:
     shown, expected = shown_path(str(job.output)), job.recipe.expect_commit
     if job.output.exists() and not job.output.is_file():
         raise RecipeError(f"The output {shown} is not a file. Name a file, as in {os.path.join(shown, 'train.h5')}.")
+    if job.output.suffix.lower() in (".yaml", ".yml"):
+        raise RecipeError(f"The output {shown} is named like a recipe. Pack one recipe at a time, into an .h5 file.")
     if job.output.exists() and job.recipe.exists == "error":
         raise OutputExistsError(f"{shown} exists. Pass exists='update', 'overwrite' or 'skip'.")
     if expected and not (job.commit or "").startswith(expected.lower()):

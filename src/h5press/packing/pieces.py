@@ -20,13 +20,17 @@ class Skipped(NamedTuple):
 
 @dataclass
 class Coverage:
-    """Which inputs some rows came from. `counts` is None where each gave one row, `ledger` where they have no keys."""
+    """Which inputs some rows came from. `counts` is None where each gave one row, `ledger` where they have no keys.
+
+    `identities` decide the inputs' splits, and are there only until that is done.
+    """
 
     start: int
     stop: int
     counts: Array | None = None
     ledger: Array | None = None
     skipped: list[Skipped] = field(default_factory=list)
+    identities: Array | None = None
 
     def rows_each(self) -> Array:
         return np.ones(self.stop - self.start, np.int64) if self.counts is None else self.counts

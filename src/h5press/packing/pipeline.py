@@ -7,7 +7,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,8 +20,12 @@ from h5press.format.encode import CellError
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.packing import steps
+from h5press.packing.batching import Batcher
+from h5press.packing.dependencies.tracing import tracing
+from h5press.packing.dependencies.uses import Journal
+from h5press.packing.dependencies.watch import Watch
 from h5press.packing.pieces import Group, Moved
-from h5press.packing.splits import assign_splits
+from h5press.packing.splits import Dealer
 from h5press.packing.tokenizing import Tokenizer
 from h5press.recipe import Recipe
 from h5press.sources import code
@@ -44,7 +48,8 @@ class Task(NamedTuple):
     """Inputs `start:stop`. `ledger` has their keys, and their facts in place of fingerprints.
 
     `items` holds them if the source is a stream. `trace` is a file in which to note each input before it is evaluated.
-    `place` is where the lead column goes, if all rows before these are there already.
+    `place` is where the lead column goes, if all rows before these are there already. `identities` decide the splits,
+    if the source knows them. `device` has the batches finished in the same process, and not parked for one.
     """
 
     start: int
@@ -55,6 +60,8 @@ class Task(NamedTuple):
     items: Iterator[Any] | list[bytes] | None = None
     trace: Path | None = None
     place: Moved | None = None
+    identities: Array | None = None
+    device: str | None = None
 
 
 class Pipeline:
@@ -68,10 +75,30 @@ class Pipeline:
         steps.share_arguments(recipe.transform_args or {}, self.user_steps)
         self.tokenizer = Tokenizer(recipe.tokenizer, recipe) if recipe.tokenizer else None
         self.dtypes = {name: steps.dtype_name(dtype) for name, dtype in (recipe.dtypes or {}).items()}
+        self._dealer = Dealer(recipe)
+        self._batcher = Batcher(recipe.batch_size, recipe.split_by if recipe.split else None)
+        self.watching: tuple[Journal, str, bool] | None = None
+        """What makes the `watch` of each process."""
         self._home = self._process = socket.gethostname(), os.getpid()
         self._generators: dict[Any, list[Any]] = {}
         if recipe.devices and not self.batch_transform:
             raise RecipeError("`devices` is for `batch_transform`, and there is none.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "watch"}
+
+    @cached_property
+    def watch(self) -> Watch:
+        assert self.watching is not None
+        return Watch(*self.watching)
+
+    @property
+    def is_at_home(self) -> bool:
+        return self._home == (socket.gethostname(), os.getpid())
+
+    @property
+    def splits_by_identity(self) -> bool:
+        return bool(self.recipe.split) and not self.recipe.split_by
 
     @property
     def is_empty(self) -> bool:
@@ -103,6 +130,8 @@ class Pipeline:
             if self.recipe.seed is not None:
                 stack.enter_context(_seeded)
                 stack.enter_context(keeping_random_state())
+            if self.user_steps:
+                stack.enter_context(tracing())
             if torch := sys.modules.get("torch"):
                 stack.enter_context(torch.no_grad())
                 if not self.batch_transform and torch.get_num_threads() > 1:
@@ -113,19 +142,19 @@ class Pipeline:
     def finish(self, source: Source, task: Task, group: Group, device: str | None = None) -> Group:
         """Everything after the row transform."""
         covers, recipe = group.covers, self.recipe
-        keys = np.arange(covers.start, covers.stop) if covers.ledger is None else covers.ledger["key"]
-        split = partial(assign_splits, recipe, source.classes, keys)
         try:
             if group.structure and self.tokenizer:
                 self.tokenizer(group)
             if group.structure and recipe.split:
-                split(group)
+                self._dealer(group, source.classes)
+            covers.identities = None
             if group.structure and self.batch_transform:
-                function = self.batch_transform.build(device)
-                self.adopt_generators("batch", function)
-                self.seed("batch", int(keys[0]))
                 with _blaming(f"`batch_transform` failed on the batch that starts at {source.locate(covers.start)}"):
-                    steps.transform_batches(group, function, recipe, split)
+                    lacks_splits = self._transform_batches(group, self.batch_transform, device)
+                if lacks_splits and recipe.split and recipe.split_by:
+                    self._dealer(group, source.classes)
+                elif lacks_splits and recipe.split:
+                    raise RecipeError("`batch_transform` must return a dict, to take the column 'split'.")
             if group.structure:
                 steps.cast_columns(group, self.dtypes)
             for name, fixed in (task.fixed or {}).items():
@@ -136,6 +165,23 @@ class Pipeline:
         if covers.ledger is not None:
             covers.ledger["rows"] = covers.rows_each()
         return group
+
+    def _transform_batches(self, group: Group, step: steps.UserStep, device: str | None) -> bool:
+        covers, watch = group.covers, self.watch
+        keys = list(range(covers.start, covers.stop)) if covers.ledger is None else covers.ledger["key"].tolist()
+        function = watch.build(partial(step.build, device))
+        watched = watch.watched("batch", function)
+        self.adopt_generators("batch", function)
+
+        def call(batch: Any) -> Any:
+            return watched(batch, keys)
+
+        def may_repeat() -> bool:
+            self.seed("batch", keys[0])
+            return not (watch.state or watch.primed)
+
+        self.seed("batch", keys[0])
+        return self._batcher(group, call, may_repeat)
 
 
 @contextmanager

@@ -1,19 +1,19 @@
-"""Before anything is evaluated: open the source, look at the existing output, and fingerprint the rule."""
+"""Before anything is evaluated: open the source, and look at the existing output."""
 
 import os
 from collections.abc import Callable
 from typing import Any
 
+import h5py
 import numpy as np
 
-import h5press
-from h5press.errors import DataError, FileError, OutputExistsError
+from h5press.errors import DataError, FileError, OutputExistsError, RecipeError
 from h5press.format.opening import open_pack
 from h5press.format.records import LEDGER
 from h5press.format.table import Pack
 from h5press.format.values import dumps
 from h5press.packing.context import Context
-from h5press.packing.fingerprint import fingerprint, hash_dependency
+from h5press.packing.fingerprint import fingerprint
 from h5press.packing.job import Job, Live
 from h5press.packing.pipeline import Pipeline
 from h5press.recipe import is_code
@@ -24,8 +24,6 @@ from h5press.sources.opening import open_path, refuse_ignored_options
 from h5press.sources.programs import from_code
 from h5press.storage.files import Array
 
-_ROW_OPTIONS = """select columns key header size mode depth decode sample_rate mono text_column end_token split split_by
-    seed encoding""".split()  # noqa: SIM905
 _LAYOUT_OPTIONS = "compression layout shape_suffix encoding store_str_as_vlen file_kwds col_kwds".split()  # noqa: SIM905
 
 
@@ -34,12 +32,14 @@ def open_previous(job: Job) -> None:
         try:
             job.previous = open_pack(job.output)
         except FileError as error:
-            raise OutputExistsError(f"{error}\nTo replace it, pass --exists overwrite.") from None
+            is_hdf5 = job.output.suffix.lower() in (".h5", ".hdf5", ".hdf") or h5py.is_hdf5(job.output)
+            advice = "To replace it, pass --exists overwrite." if is_hdf5 else "Name another output, such as train.h5."
+            raise OutputExistsError(f"{error}\n{advice}") from None
 
 
 def open_source(job: Job) -> None:
     recipe, live = job.recipe, job.live or Live()
-    if job.live is None:
+    if job.live is None or recipe.transform or recipe.batch_transform or is_code(recipe.source or ""):
         code.forget_loaded()
     try:
         dumps(recipe.user_attrs)
@@ -54,6 +54,8 @@ def open_source(job: Job) -> None:
         source = from_code(recipe.source, job.code_folder, recipe.seed or 0)
     else:
         source = open_path(recipe, job.handle.folder)
+    if source.kind != "hdf5" and recipe.source and os.path.realpath(recipe.source) == str(job.output):
+        raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
     refuse_ignored_options(source, recipe)
     source.is_transformed = pipeline.transform is not None
     if source.volumes and not pipeline.is_empty:
@@ -95,27 +97,6 @@ def path_shortener(job: Job) -> Callable[[str], str]:
         return message
 
     return shorten
-
-
-def rule_of(job: Job) -> dict[str, str]:
-    """A fingerprint of each thing that all rows depend on, named as a rebuild gives its reason."""
-    recipe, pipeline, source = job.recipe, job.pipeline, job.source
-    batches = pipeline.batch_transform and (
-        recipe.batch_size,
-        sorted({d.partition(":")[0] for d in recipe.devices or ()}),
-    )
-    rule: dict[str, Any] = {
-        "the version of h5press": h5press.__version__,
-        "the source's code, column types or decoders": (source.settings(), source.factory),
-        "the transform's code, or a module or library that it uses": [step.target for step in pipeline.user_steps],
-        "`transform_args`": [step.args for step in pipeline.user_steps],
-        "`batch_size` or `devices`": batches,
-        "the tokenizer": pipeline.tokenizer and pipeline.tokenizer.description,
-        "`dtypes`": sorted(pipeline.dtypes.items()),
-        "a file in `depends_on`": list(map(hash_dependency, recipe.depends_on or ())),
-        **{f"`{name}`": getattr(recipe, name) for name in _ROW_OPTIONS},
-    }
-    return {name: fingerprint(value)[:16] for name, value in rule.items() if value is not None}
 
 
 def user_attrs_of(job: Job) -> Any:

@@ -16,11 +16,14 @@ from h5press.format.records import LEDGER
 from h5press.format.table import Pack, Table
 from h5press.format.types import ValueType
 from h5press.packing.context import Handle
+from h5press.packing.dependencies.files import hash_files, stamp_files
+from h5press.packing.dependencies.rule import Rule
+from h5press.packing.dependencies.uses import Journal
 from h5press.packing.dispatch import ENDLESS
-from h5press.packing.fingerprint import hash_files, stamp_files
 from h5press.packing.job import Job
 from h5press.packing.pieces import Coverage, Group, Piece
 from h5press.packing.preparation import source_name
+from h5press.packing.split_guards import refuse_splitting_by_content
 from h5press.packing.spool import Spool, Spooled
 from h5press.packing.workers import IO_THREADS
 from h5press.sources.base import cut_by_size, shown_path
@@ -67,8 +70,9 @@ def _inspect(handle: Handle, contents: bool, task: tuple[Array, Array]) -> tuple
     found = []
     for index, seed in zip(indices.tolist(), facts.tolist()):
         paths = source.files(index)
-        value, trusted = (hash_files(seed, paths), True) if contents else stamp_files(seed, paths)
-        found.append(value if trusted else 0)
+        stamp, trusted = stamp_files(paths)
+        value = hash_files(paths, stamp * trusted) if contents else stamp * trusted
+        found.append(value and value ^ seed)
     return indices, np.array(found, np.uint64)
 
 
@@ -93,9 +97,13 @@ def _identify(job: Job, survey: Array, known: Array) -> Array:
     same = _lookup(known["stamp"], current["stamp"])
     current["fingerprint"][same >= 0] = known["fingerprint"][same[same >= 0]]
     touched = familiar[same[familiar] < 0]
+    current["fingerprint"][touched] = list(map(job.touched.get, current["stamp"][touched].tolist()))
+    touched = touched[current["fingerprint"][touched] == 0]
     job.progress.start("compare", len(touched), "files")
     for indices, hashes in job.workers.map(partial(_inspect, job.handle, True), tasks(touched, 256), IO_THREADS):
-        current["fingerprint"][indices] = hashes
+        current["fingerprint"][indices] = list(
+            map(job.touched.remember, current["stamp"][indices].tolist(), hashes.tolist())
+        )
         job.progress.advance(len(indices))
     return current
 
@@ -131,28 +139,23 @@ def _check_classes(job: Job, previous: Table) -> None:
                 )
 
 
-def _check_splits(job: Job, previous: Table, rule: dict[str, str], inputs: int, replaced: int) -> None:
-    """A row that comes back under another key is given its split anew."""
-    recipe, before = job.recipe, previous.manifest["rule"]
-    if not recipe.split or "`split`" not in before:
-        return
-    if any(before.get(name) != rule.get(name) for name in ("`split_by`", *["`key`"] * (not recipe.split_by))):
-        job.note("`key` or `split_by` has changed, so the rows are dealt to the splits anew.")
-    elif replaced and not (recipe.split_by or recipe.key):
-        message = (
-            f"{replaced:,} rows have been replaced by new ones. If they were edited, moved or renamed, they may change "
-            "sides between training and validation. `key` or `split_by` would deal them once more, and then hold them."
-        )
-        if replaced > recipe.max_shrink * inputs and not recipe.dry_run:
-            raise DataError(f"{message} To go on without, raise max_shrink, or pass --exists overwrite.")
-        job.note(message)
+def _without_inputs(ledger: Array, keys: list[int]) -> Array:
+    ledger = ledger.copy()
+    ledger["fingerprint"][np.isin(ledger["key"], np.array(keys, np.uint64))] = 0
+    return ledger
 
 
-def _reason_against(previous: Table, rule: dict[str, str]) -> str | None:
-    before = previous.manifest["rule"]
-    if changed := [name for name in {**rule, **before} if rule.get(name) != before.get(name)]:
-        return f"{changed[0]} has changed"
-    return None if isinstance(previous, Pack) else "rows are not copied from the padded layout"
+def _interrupted_work(job: Job, spool: Spool, rule: Rule, has_keys: bool) -> tuple[list[Spooled], list[int]]:
+    """The pieces to carry on from, and the keys of the inputs in them whose own files have changed."""
+    journal, is_dry = Journal(spool.folder, spool.rule), job.recipe.dry_run
+    uses, is_ours = journal.read(), (has_keys or job.resumable) and spool.has_pieces()
+    if is_ours and (reason := rule.change_since(uses) or (uses.primed and not has_keys and "the first row matters")):
+        job.note(f"The work of an earlier run is not used, because {reason}.")
+        is_ours = False
+    spooled = list((spool if is_ours else replace(spool, rule="")).recover(discard=not is_dry))
+    if not spooled and not is_dry:
+        journal.clear()
+    return spooled, rule.keep(uses) if spooled else []
 
 
 def _without_damaged(job: Job, plan: Plan, ledger: Array) -> Array:
@@ -165,35 +168,40 @@ def _without_damaged(job: Job, plan: Plan, ledger: Array) -> Array:
     return ledger
 
 
-def plan_reuse(job: Job, spool: Spool, survey: Array | None, rule: dict[str, str]) -> Plan:
+def plan_reuse(job: Job, spool: Spool, survey: Array | None, rule: Rule) -> Plan:
     plan, previous = Plan(), job.previous
-    usable = survey is not None or job.resumable
-    spooled = list((spool if usable else replace(spool, rule="")).recover(discard=not job.recipe.dry_run))
+    rule.forget_kept()
+    spooled, stale = _interrupted_work(job, spool, rule, survey is not None)
     try:
         before = previous.ledger() if previous else None
     except FileError:
         before = None
     stores = [_Store(before, None)] if before is not None else []
-    stores += [_Store(found.piece.covers.ledger, found) for found in spooled if found.piece.covers.ledger is not None]
+    ledgers = ((found.piece.covers.ledger, found) for found in spooled)
+    stores += [_Store(_without_inputs(ledger, stale), found) for ledger, found in ledgers if ledger is not None]
     known = np.concatenate([np.empty(0, LEDGER), *(store.ledger for store in stores)])
     current = _identify(job, survey, known) if survey is not None and stores else None
     if previous:
         _check_same_source(job, previous, before, current)
         _check_classes(job, previous)
+        refuse_splitting_by_content(job, previous)
+        uses = rule.recorded_in(previous)
         reason = "the source has no fingerprints" if survey is None else "it has no ledger" if before is None else None
-        if reason := reason or _reason_against(previous, rule):
-            job.note(f"Every row is evaluated, because {reason}.")
+        reason = reason or rule.reason_against(previous) or rule.change_since(uses)
+        if reason or not isinstance(previous, Pack):
+            job.note(f"Every row is evaluated, because {reason or 'rows are not copied from the padded layout'}.")
             stores = [store for store in stores if store.spooled]
         elif before is not None:
-            stores[0] = _Store(_without_damaged(job, plan, before), None)
+            stores[0] = _Store(_without_inputs(_without_damaged(job, plan, before), rule.keep(uses)), None)
         if before is not None and survey is not None:
             plan.removed = int((_lookup(survey["key"], before["key"]) < 0).sum())
-            added = len(survey) - len(before) + plan.removed
-            _check_splits(job, previous, rule, len(before), min(plan.removed, added))
     if survey is None:
         plan.pieces = _by_position(spooled, job.source.length)
     elif current is not None and stores:
         plan.pieces = _by_fingerprint(job, spool, stores, current)
+    if rule.is_primed and not any(piece.covers.start == piece.first_row == 0 for piece in plan.pieces):
+        job.note("Every row is evaluated, because the transform keeps something of the first row, which has changed.")
+        plan.pieces = []
     if resumed := sum(piece.covers.rows for piece in plan.pieces if piece.store == "spool"):
         job.note(f"Carrying on from {resumed:,} rows that an earlier run finished.")
     return plan

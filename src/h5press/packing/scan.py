@@ -11,6 +11,8 @@ from h5press.format.opening import open_table
 from h5press.format.types import NULL
 from h5press.packing import preparation
 from h5press.packing.column_types import ColumnTypes
+from h5press.packing.dependencies.rule import Rule
+from h5press.packing.dependencies.uses import Journal
 from h5press.packing.dispatch import Dispatcher
 from h5press.packing.fingerprint import fingerprint
 from h5press.packing.job import Job, timed
@@ -18,6 +20,7 @@ from h5press.packing.lead import Lead
 from h5press.packing.pieces import Coverage, Piece, Skipped
 from h5press.packing.pipeline import Fixed, Task
 from h5press.packing.reuse import Plan, plan_reuse
+from h5press.packing.sequence import StateFoundError
 from h5press.packing.spool import Spool, new_name
 from h5press.packing.spot_checks import first_difference
 from h5press.sources.base import PIECE_BYTES, shown_path
@@ -32,10 +35,11 @@ class Scanned:
 
     spool: Spool
     pieces: list[Piece]
-    rule: dict[str, str]
+    rule: Rule
     keys: list[str] | None
     model: Task
     previous_damaged: bool
+    survey: Array | None
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -71,16 +75,28 @@ class _Scan:
         self._inputs = job.source.inputs()
         self._survey = None if self._inputs is None else preparation.survey_of(self._inputs)
         cache = job.handle.cache  # a retried scan must find its own pieces, whatever the transform has done since
-        self._rule = cache["rule"] = cache.get("rule") or preparation.rule_of(job)
+        self._rule = cache["rule"] = cache.get("rule") or Rule(job.source, job.pipeline, job.output, job.touched)
+        if job.state:
+            raise DataError(f"The scan cannot be tried again, because {job.state}. Run the pack again.")
         by_position = self._survey is None and (preparation.source_name(job), job.source.length)
-        self._spool = Spool(job.spool_folder, fingerprint([self._rule, by_position]))
-        self._dispatcher = Dispatcher(job, self._survey)
+        self._spool = Spool(job.spool_folder, fingerprint([self._rule.parts, by_position]))
+        self._journal = Journal(job.handle.folder if job.recipe.dry_run else job.spool_folder, self._spool.rule)
+        job.pipeline.watching = self._journal, str(job.output), self._survey is not None
+        self._dispatcher = Dispatcher(job, self._survey, self._rule.state)
         self._types = ColumnTypes(job.source)
         self._pieces: list[Piece] = []
         self._skipped = 0
         job.needs_resume_option = self._survey is None
 
     def run(self) -> Scanned | None:
+        try:
+            return self._scan()
+        finally:
+            if self._job.pipeline.user_steps:
+                self._job.state = self._dispatcher.state or self._job.pipeline.watch.state
+                self._rule.remember(self._job.pipeline.watch)
+
+    def _scan(self) -> Scanned | None:
         job, source = self._job, self._source
         plan = plan_reuse(job, self._spool, self._survey, self._rule)
         job.resumable = True
@@ -89,6 +105,9 @@ class _Scan:
         if job.recipe.dry_run:
             self._report_plan(plan)
             return None
+        if not plan.pieces:
+            self._rule.forget_kept()
+        self._journal.write(self._rule.named())
         if job.pipeline.is_empty and (described := source.spans()):
             structure, spans = described
             self._pieces = [Piece(Coverage(a, b), structure, found, "source", first_row=a) for a, b, found in spans]
@@ -101,11 +120,13 @@ class _Scan:
             self._inputs and self._inputs.keys,
             Task(0, 0, None, self._dispatcher.structure, self._dispatcher.fixed),
             plan.damaged,
+            self._survey,
         )
         rows = source.length or 0 if source.volumes else sum(piece.covers.rows for piece in self._pieces)
         self._check_totals(scanned, rows)
         if self._is_unchanged(scanned):
             assert job.previous is not None
+            job.touched.save(job.previous.ledger())
             job.finish(rows, job.previous.digest, **scanned.counts(rows))
             return None
         return scanned
@@ -113,11 +134,14 @@ class _Scan:
     def _spot_check(self, plan: Plan) -> None:
         job = self._job
         candidates = [piece for piece in plan.pieces if piece.store == "previous" or not job.recipe.dry_run]
+        reason = None
         if candidates and (where := first_difference(job, self._dispatcher, self._spool, candidates)):
-            job.note(
-                f"Every row is evaluated, because {where} now gives another result. If the transform is random, "
-                "pass `seed`. If it reads files, list them in `depends_on`."
+            reason = (
+                f"{where} now gives another result. If the transform is random, pass `seed`. If native code reads "
+                "files for it, list them in `depends_on`"
             )
+        if reason := reason or self._rule.news(self._journal):
+            job.note(f"Every row is evaluated, because {reason}.")
             for name in self._spool.names() if not job.recipe.dry_run else ():
                 self._spool.remove(name)
             plan.pieces = []
@@ -151,13 +175,25 @@ class _Scan:
         dispatcher.structure = None
         dispatcher.todo.extend(plan.gaps(self._source.length))
         job.progress.start("scan", self._source.length and sum(b - a for a, b in dispatcher.todo), "rows")
-        if job.recipe.skip_scan:
-            while dispatcher.todo and sum(piece.covers.rows for piece in self._pieces) < job.recipe.batch_size:
-                self._collect(job.recipe.batch_size)
-            self._fix_schema()
-        self._collect(None)
+        if dispatcher.state:
+            job.note(
+                f"Rows are evaluated in one process, in order, and are not reused, because {dispatcher.state}. "
+                "If that is only a cache, mark the transform with @h5press.stateless."
+            )
+        try:
+            if job.recipe.skip_scan and dispatcher.fixed is None:
+                while dispatcher.todo and sum(piece.covers.rows for piece in self._pieces) < job.recipe.batch_size:
+                    self._collect(job.recipe.batch_size)
+                self._fix_schema()
+            self._collect(None)
+        except StateFoundError as found:
+            return self._evaluate(Plan([piece for piece in self._pieces if piece.covers.stop <= found.position]))
         self._pieces.sort(key=lambda piece: piece.covers.start)
-        if plan.pieces and self._source.length and self._types.has_lost_detail(self._pieces):
+        if (
+            any(piece.reused for piece in plan.pieces)
+            and self._source.length
+            and self._types.has_lost_detail(self._pieces)
+        ):
             job.note("Every row is evaluated, because a column of lists has become nested.")
             return self._evaluate(Plan())
         self._pieces = self._types.settle(job, self._spool, self._pieces)
@@ -206,6 +242,7 @@ class _Scan:
             self._collect(dispatcher.task_size)
         recipe = job.recipe
         in_place = not (recipe.compression or recipe.col_kwds or recipe.max_errors or recipe.devices or job.cluster)
+        in_place = in_place and not job.pipeline.user_steps  # which must be watched in order
         one_each = all(piece.covers.counts is None for piece in self._pieces)
         if not (
             filled

@@ -154,6 +154,14 @@ class Spool:
     def names(self) -> list[str]:
         return sorted(path.stem for path in self.folder.glob("*.head"))
 
+    def has_pieces(self) -> bool:
+        """Whether any was made by this rule."""
+        for name in self.names():
+            with suppress(ValueError, KeyError, TypeError):
+                if self.head(name).rule == self.rule:
+                    return True
+        return False
+
     def note_places(self, draft: Path, places: dict[str, dict[str, int]]) -> None:
         """Where in the draft each piece's values go, by piece and column."""
         draft.with_suffix(".places").write_text(json.dumps(places))
@@ -181,7 +189,7 @@ class Spool:
             kept |= {name, self.lead.stem} if spooled.piece.moved else {name}
             yield spooled
         for path in self.folder.iterdir() if discard else ():
-            if path.stem not in kept or path.suffix == ".places":
+            if (path.stem not in kept and path.suffix != ".uses") or path.suffix == ".places":
                 path.unlink(missing_ok=True)
 
     def _is_whole(self, spooled: Spooled) -> bool:

@@ -12,6 +12,7 @@ from h5press.format.types import unify
 from h5press.packing.dispatch import Dispatcher
 from h5press.packing.job import Job
 from h5press.packing.pieces import Group, Piece
+from h5press.packing.sequence import StateFoundError
 from h5press.packing.spool import Spool
 from h5press.packing.stores import PieceReader
 
@@ -48,7 +49,7 @@ def _evaluate(job: Job, dispatcher: Dispatcher, scratch: Spool, start: int, stop
     dispatcher.structure = None
     try:
         pieces = [piece for result in dispatcher.run(scratch) for piece in result.pieces]
-    except DataError:
+    except (DataError, StateFoundError):
         dispatcher.todo.clear()
         return None
     reader = PieceReader(job.handle, scratch)

@@ -1,4 +1,4 @@
-"""What is done to rows after the source gives them: the user's transforms, tokenizing and casting."""
+"""What is done to rows after the source gives them: the user's transforms, and casting."""
 
 import inspect
 import threading
@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from h5press.errors import DataError, RecipeError, is_passing
+from h5press.errors import RecipeError, is_passing
 from h5press.format.cells import Cells
-from h5press.format.decode import to_column
-from h5press.format.encode import CellError, concatenate, convert, encode
+from h5press.format.encode import CellError, convert
 from h5press.format.structure import Structure
 from h5press.format.types import EMPTY, NULL, TypeConflictError, unify
 from h5press.packing.pieces import Group
-from h5press.recipe import Recipe, suggest
+from h5press.recipe import suggest
 from h5press.sources import code
 from h5press.sources.seeding import keeping_random_state, seed_everything
 from h5press.sources.table_files import find_column
@@ -103,43 +102,6 @@ def put_column(group: Group, name: str, cells: Cells, replacing: str | None = No
     added = () if replacing else (name,)
     group.structure = Structure("dict", keys + added, structure.children + (Structure(),) * len(added))
     group.cells = {column: cells if column == name else group.cells[column] for column in group.structure.names}
-
-
-def transform_batches(
-    group: Group, function: Callable[[Any], Any], recipe: Recipe, split: Callable[[Group], None]
-) -> None:
-    batch_size = recipe.batch_size
-    assert group.structure is not None
-    count, outputs, structure = group.covers.rows, list[list[Cells]](), None
-    for start in range(0, count, batch_size):
-        parts = [cells.take(np.arange(start, min(start + batch_size, count))) for cells in group.cells.values()]
-        result = function(group.structure.build([to_column(part, part.common_shape() is not None) for part in parts]))
-        structure = structure or Structure.of(result)
-        columns = structure.flatten(result)
-        lengths = {
-            len(c) if hasattr(c, "__len__") and getattr(c, "ndim", 1) > 0 and type(c) is not str else -1
-            for c in columns
-        }
-        if len(lengths) != 1 or -1 in lengths:
-            raise DataError("it must return columns of one length, each a list, an array or a tensor")
-        outputs.append(list(map(encode, columns)))
-        for cells in outputs[-1]:
-            cells.values = cells.values.copy()  # a model may write every result into one buffer
-    assert structure is not None
-    splits, rows = group.cells.get("split"), sum(output[0].count for output in outputs)
-    outputs = [output for output in outputs if output[0].count]
-    group.structure = structure if rows else None
-    group.cells = {name: concatenate(parts) for name, parts in zip(structure.names, zip(*outputs))}
-    if rows != count:  # there is no telling which input each row came from, so the first stands for the batch
-        group.covers.counts = np.zeros(group.covers.stop - group.covers.start, np.int64)
-        group.covers.counts[0] = rows
-    if splits and rows and "split" not in group.cells:
-        if recipe.split and recipe.split_by in group.cells:  # which is right even if the rows have been reordered
-            split(group)
-        elif rows == count and structure.kind == "dict":
-            put_column(group, "split", splits)
-        elif recipe.split:
-            raise RecipeError("`batch_transform` must pass the column 'split' on, since it changes the rows.")
 
 
 def dtype_name(dtype: Any) -> str:

@@ -10,6 +10,7 @@ import h5py
 from h5press.errors import DataError, RecipeError
 from h5press.format.opening import open_pack
 from h5press.recipe import Recipe
+from h5press.storage.files import without_version
 
 UNLABELLED = "-1"
 
@@ -41,7 +42,8 @@ def number_labels(
         if listed is None or not (isinstance(recipe.classes, dict) or column in (recipe.columns or ())):
             return stored, numbers
         names = {
-            label: label if label in listed else class_name(stored[numbers[label]]) for label in found - {UNLABELLED}}
+            label: label if label in listed else class_name(stored[numbers[label]]) for label in found - {UNLABELLED}
+        }
     else:
         is_a_class = UNLABELLED in listed if listed is not None else not _means_no_class(found)
         names = {label: label for label in found if label != UNLABELLED or is_a_class}
@@ -76,7 +78,7 @@ def number_classes(found: Collection[str], recipe: Recipe, column: str) -> list[
 
 
 def _read_classes(path: str, column: str) -> list[str]:
-    if not h5py.is_hdf5(path):
+    if not h5py.is_hdf5(without_version(path)[0]):
         try:
             return [line for line in Path(path).read_text("utf-8-sig").splitlines() if line.strip()]
         except UnicodeError:

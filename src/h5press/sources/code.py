@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 import traceback
-from functools import cache, reduce
+from functools import cache, lru_cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ def _library_folders() -> tuple[str, ...]:
     return tuple(os.path.realpath(folder) + os.sep for folder in (sysconfig.get_path("stdlib"), own))
 
 
+@lru_cache(4096)
 def is_project_file(path: str | None) -> bool:
     """Whether a module's file is the user's own code, and not part of an installed library."""
     if not path or not os.path.isabs(path) or "site-packages" in path or "dist-packages" in path:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from h5press.errors import DataError, RecipeError
-from h5press.format import audio, images
+from h5press.format import audio_containers, images
 from h5press.recipe import Recipe
 from h5press.sources.base import Inputs, hash_texts, numbered_repeats, shown_path
 from h5press.sources.classes import listed_classes, number_classes
@@ -18,7 +18,7 @@ from h5press.storage.files import Array
 
 _KINDS = {
     **dict.fromkeys(images.SUFFIXES, "image"),
-    **dict.fromkeys(audio.SUFFIXES, "audio"),
+    **dict.fromkeys(audio_containers.SUFFIXES, "audio"),
     ".txt": "text",
     ".npy": "npy",
 }

@@ -23,7 +23,7 @@ from h5press.sources.table_files import table_format
 from h5press.sources.table_layout import finished_files, path_columns
 from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
-from h5press.storage.files import FileRef
+from h5press.storage.files import FileRef, without_version
 from h5press.storage.lazy_array import LazyArray
 from h5press.storage.locate import dataset_keys, expand_glob, natural_key, split_path, wild_part
 
@@ -51,7 +51,7 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
         return _open_numpy(file, recipe, scratch)
     if is_tiff(name):
         return Volumes({"raw": open_tiff(file)}, file)
-    if h5py.is_hdf5(file):
+    if h5py.is_hdf5(without_version(file)[0]):
         return _open_hdf5(FileRef.to(file), key, recipe)
     if table_format(name) or holds_media([name]) or suffix_of(name) == ".txt":
         return _open_files(file, os.path.dirname(file), [name], recipe, scratch)
@@ -66,8 +66,6 @@ def _open_files(location: str, root: str, paths: list[str], recipe: Recipe, scra
     every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
     texts = sum(suffix_of(path) == ".txt" for path in paths)
     finished = set(finished_files(where, paths) if every else ())
-,
-    )
     tables = [path for path in every if path in finished or len(paths) == 1]
     if not is_chosen:  # beside other files, those named .json describe the data
         tables = [path for path in tables if not re.search(r"(?i)\.json(\.gz|\.zst)?$", path)] or tables * (not texts)

@@ -60,12 +60,12 @@ def seed_generators(seed: int, generators: Sequence[Any]) -> None:
             (generator.seed if isinstance(generator, random.Random) else generator.manual_seed)(own)
 
 
-def seed_everything(seed: int) -> None:
+def seed_everything(seed: int, on_devices: bool = True) -> None:
     random.seed(seed)
     np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed % 2**64)
-        if torch.cuda.is_initialized():
+        if on_devices and torch.cuda.is_initialized():
             torch.cuda.manual_seed_all(seed % 2**64)
 
 

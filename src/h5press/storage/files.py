@@ -10,9 +10,10 @@ import stat
 import struct
 import sys
 import threading
+import traceback
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -78,6 +79,11 @@ class RawFile(io.RawIOBase):
         return mapped
 
 
+def forget_hdf5_objects(error: BaseException) -> None:
+    """An error that is kept to the end would keep h5py's locals, which HDF5 frees after Python has gone."""
+    traceback.clear_frames(error.__traceback__)
+
+
 @contextmanager
 def hdf5_errors(where: str) -> Iterator[None]:
     """h5py reports a damaged file with many kinds of exception, and none of them names the file."""
@@ -86,6 +92,7 @@ def hdf5_errors(where: str) -> Iterator[None]:
     except H5pressError:
         raise
     except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
+        forget_hdf5_objects(error)
         if isinstance(error, OSError) and error.errno:
             raise
         raise FileError(f"{where} cannot be read as HDF5: {error}") from error
@@ -148,8 +155,11 @@ class FileRef:
         self._open: OpenFile | None = None
 
     @staticmethod
-    def to(path: StrPath) -> "FileRef":
-        """The version that is at `path` now."""
+    def to(path: StrPath, version: str | None = None) -> "FileRef":
+        """The version that is at `path` now, or the kept one whose digest starts with `version`, or follows an @."""
+        path, version = without_version(path) if version is None else (without_version(path)[0], version)
+        if version is not None:
+            return _version_of(FileRef.to(path), version)
         named, path = os.path.abspath(path), os.path.realpath(path)
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -167,7 +177,10 @@ class FileRef:
         return opened
 
     def check(self) -> OpenFile:
-        """Opens the file, and makes sure that nobody has written into it."""
+        """Opens the file, and makes sure that nobody has written into it.
+
+        Before a read, that keeps it off a map that has been cut short. After it, that vouches for what was read.
+        """
         opened = self.open()
         status = os.fstat(opened.raw.descriptor)
         if status.st_mtime_ns != self.identity.mtime_ns or status.st_size != self.identity.size:
@@ -176,7 +189,7 @@ class FileRef:
 
     def _candidates(self) -> Iterator[str]:
         yield self.path
-        yield from map(str, beside(self.path, "versions").glob("*.h5"))
+        yield from map(str, beside(self.path, "versions").glob("*.[hr]*"))  # kept (.h5), or held for readers (.read)
         yield self.path  # a rollback may have moved it back meanwhile
 
     def _find(self) -> OpenFile:
@@ -190,6 +203,36 @@ class FileRef:
             f"{self.path} was replaced or removed after it was opened, and the version being read is gone. "
             "Open it again. To protect a long run from rebuilds, pin its version first: h5press versions FILE --pin"
         )
+
+
+def without_version(path: StrPath) -> tuple[str, str | None]:
+    """The two parts of `FILE@DIGEST`."""
+    file, _, digest = os.fspath(path).rpartition("@")
+    is_versioned = digest.isalnum() and os.path.isfile(file) and not os.path.exists(path)
+    return (file, digest) if is_versioned else (os.fspath(path), None)
+
+
+def kept_versions(output: Path) -> list[Path]:
+    """The versions that `output` has replaced, newest first."""
+    return sorted(beside(output, "versions").glob("*.h5"), reverse=True)
+
+
+def pick_version(digests: Sequence[str | None], wanted: str, path: StrPath) -> int:
+    """The position of the first digest that starts with `wanted`."""
+    for position, digest in enumerate(digests):
+        if len(wanted) >= 4 and (digest or "").startswith(wanted.lower()):
+            return position
+    listed = ", ".join(dict.fromkeys(digest[:12] for digest in digests if digest)) or "none"
+    raise FileError(f"{path} has no version {wanted!r} (give four or more characters). It has: {listed}.")
+
+
+def _version_of(current: FileRef, digest: str) -> FileRef:
+    found = []
+    for kept in [Path(current.path), *kept_versions(Path(current.path))]:
+        with suppress(OSError), hdf5_errors(current.path):  # damaged, or pruned just now
+            ref = shared_ref(current.path, Identity.of(kept.stat()))
+            found.append((ref, ref.open().h5.attrs.get("digest")))
+    return found[pick_version([known for _, known in found], digest, current.path)][0]
 
 
 _refs: weakref.WeakValueDictionary[tuple[str, Identity], FileRef] = weakref.WeakValueDictionary()

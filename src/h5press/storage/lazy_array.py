@@ -1,9 +1,9 @@
 """Any HDF5 dataset as a lazy, picklable array."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,18 +15,21 @@ from h5press.storage.files import Array, FileRef, OpenFile, StrPath, hdf5_errors
 from h5press.storage.locate import PlainFinder, layout_of, only_dataset, resolve, split_path
 from h5press.storage.readers import H5pyReader, Reader
 
+T = TypeVar("T")
+
 
 class LazyArray:
     """An HDF5 dataset with NumPy indexing, which reads only what is asked for.
 
     Name it as `LazyArray("vol.h5", "main")` or `LazyArray("vol.h5/main")`; with no key, it is the file's only
     dataset. It is safe to pickle, to fork and to share between threads, and stays on the version that it opened.
+    `version`, or `vol.h5@DIGEST/main`, names a kept version of a pack.
     """
 
-    def __init__(self, path: StrPath | FileRef, key: str | None = None) -> None:
+    def __init__(self, path: StrPath | FileRef, key: str | None = None, *, version: str | None = None) -> None:
         if not isinstance(path, FileRef):
             file, inside = split_path(path)
-            path, key = FileRef.to(file), "/".join(filter(None, (inside, key))) or None
+            path, key = FileRef.to(file, version), "/".join(filter(None, (inside, key))) or None
         key = only_dataset(path) if key is None else key
         with hdf5_errors(f"{path.path}: {key!r}"):
             self.file, dataset = resolve(path, key)
@@ -71,7 +74,7 @@ class LazyArray:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return self[...][index]
-        return self.reader(self.file.check()).index(index)
+        return self.read(lambda reader: reader.index(index))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -83,7 +86,17 @@ class LazyArray:
 
     def flat(self, start: int, stop: int) -> Array:
         """Elements `start:stop`, counted in C order."""
-        return self.reader(self.file.check()).flat(start, stop)
+        return self.read(lambda reader: reader.flat(start, stop))
+
+    def read(self, how: Callable[[Reader], T]) -> T:
+        found = how(self.reader(self.file.check()))
+        self.file.check()
+        return found
+
+    @property
+    def files(self) -> list[str]:
+        """Those that hold its data."""
+        return [self.file.path, *(lender.path for lender in self._lenders if lender.path)]
 
     def reader(self, opened: OpenFile) -> Reader:
         """The fastest reader for this dataset."""

@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import numpy as np
 
 from h5press.errors import FileError, RecipeError
 from h5press.storage.codecs import Filter, can_run, filters_of
-from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors
+from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors, without_version
 
 _MOST_LINKS = 32
 _MOST_CHUNKS = 2**26
@@ -52,6 +52,9 @@ def wild_part(pattern: str, match: str) -> str:
 
 def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
     """One path or several, any of which may be a glob."""
+    if isinstance(paths, Mapping):
+        raise RecipeError("Give the files as a list. They are joined as they are, and cannot be given weights.")
+    paths = sorted(map(os.fspath, paths)) if isinstance(paths, set | frozenset) else paths
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     return [found for path in given for found in ([] if os.path.exists(path) else expand_glob(path)) or [path]]
 
@@ -59,12 +62,23 @@ def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
 def split_path(path: StrPath) -> tuple[str, str | None]:
     """Splits `folder/vol.h5/group/main` at the part that is a file."""
     file, inside = os.fspath(path), list[str]()
-    while file and not os.path.exists(file):
+    while file and not os.path.exists(without_version(file)[0]):
         file, name = os.path.split(file)
         inside.insert(0, name)
-    if inside and not os.path.isfile(file):
+    if inside and not os.path.isfile(without_version(file)[0]):
         raise FileNotFoundError(2, "No such file", os.fspath(path))
     return file, "/".join(inside) or None
+
+
+Versions = str | Sequence[str | None] | None
+"""The start of a digest, or one for each pack."""
+
+
+def open_files(files: Sequence[StrPath], version: Versions) -> list[FileRef]:
+    versions = [version] * len(files) if version is None or isinstance(version, str) else version
+    if len(versions) != len(files):
+        raise RecipeError(f"There are {len(files):,} files, and {len(versions):,} versions. Give one for each.")
+    return list(map(FileRef.to, files, versions))
 
 
 def find_relative(owner: FileRef, name: str) -> str | None:

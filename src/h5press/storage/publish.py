@@ -1,11 +1,9 @@
-"""Replaces a file whole or not at all, one writer at a time, and keeps the versions that it replaces."""
+"""Replaces a file whole or not at all, and keeps the versions that it replaces."""
 
-import fcntl
+import errno
 import io
 import os
 import shutil
-import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,63 +12,58 @@ from typing import Any
 
 import h5py
 
-from h5press.storage.files import beside, is_being_read
+from h5press.storage.files import beside, forget_hdf5_objects, is_being_read, kept_versions
 
-_thread_locks: dict[Path, threading.Lock] = {}
-os.register_at_fork(after_in_child=_thread_locks.clear)
-
-
-@contextmanager
-def locked(output: Path, waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Queues for the right to write `output`, calling `waiting` now and then.
-
-    A POSIX lock dies with its holder and is not inherited by a fork, but it does not tell threads apart.
-    """
-    path = beside(output, "lock")
-    thread_lock = _thread_locks.setdefault(path, threading.Lock())
-    while not thread_lock.acquire(timeout=0.1):
-        waiting()
-    try:
-        while (descriptor := _try_lock(path)) is None:
-            waiting()
-            time.sleep(0.1)
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-            os.close(descriptor)
-    finally:
-        thread_lock.release()
-
-
-def _try_lock(path: Path) -> int | None:
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    with suppress(BlockingIOError, PermissionError, FileNotFoundError):
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if os.path.samestat(os.fstat(descriptor), os.stat(path)):  # else the last holder has removed this one
-            return descriptor
-    os.close(descriptor)
-    return None
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 class _UnbufferedFile(io.FileIO):
+    """It keeps its first error to itself: h5py would go on calling it with that error set, and raise another."""
+
+    failure: OSError | None = None
+
     def write(self, data: Any) -> int:
         """h5py takes no notice of a short count, which is how a full disk first shows."""
         remaining = whole = memoryview(data).cast("B")
-        while remaining:
-            remaining = remaining[super().write(remaining) :]
+        with self._keeping_failure():
+            while remaining and not self.failure:
+                remaining = remaining[super().write(remaining) :]
         return len(whole)
+
+    def truncate(self, size: int | None = None) -> int:
+        with self._keeping_failure():
+            super().truncate(size)
+        return size or 0
+
+    @contextmanager
+    def _keeping_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            self.failure = self.failure or error
 
 
 @contextmanager
 def writing_hdf5(path: Path, mode: str, **options: Any) -> Iterator[h5py.File]:
     """Through a file object a full disk is a clean OSError; by path, h5py can crash at exit."""
-    with _UnbufferedFile(path, "w+" if mode == "w" else "r+") as stream, h5py.File(stream, mode, **options) as file:
-        yield file
+    with _UnbufferedFile(path, "w+" if mode == "w" else "r+") as stream:
+        try:
+            with h5py.File(stream, mode, **options) as file:
+                yield file
+        except Exception as error:
+            forget_hdf5_objects(error)
+            if not stream.failure:
+                raise
+        if stream.failure:
+            raise stream.failure
 
 
 def sync(path: Path) -> None:
-    _sync_and_close(os.open(path, os.O_RDONLY))
+    try:
+        _sync_and_close(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED or not path.is_dir():  # CIFS cannot sync a folder
+            raise
 
 
 def _sync_and_close(descriptor: int) -> None:
@@ -80,20 +73,25 @@ def _sync_and_close(descriptor: int) -> None:
         os.close(descriptor)
 
 
+@contextmanager
+def _where_possible() -> Iterator[None]:
+    """There may be no file to take permissions from, or the mount may decide who can read."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.EPERM, errno.EACCES, *_UNSUPPORTED):
+            raise
+
+
 def publish(draft: Path, output: Path) -> None:
     """Makes `draft` the output, durably, with the permissions of the file that it replaces."""
-    with suppress(FileNotFoundError):
-        with suppress(PermissionError):
-            os.chown(draft, -1, output.stat().st_gid)
+    with _where_possible():
+        os.chown(draft, -1, output.stat().st_gid)
+    with _where_possible():
         shutil.copymode(output, draft)
     sync(draft)
     os.replace(draft, output)
     sync(output.parent)
-
-
-def kept_versions(output: Path) -> list[Path]:
-    """The versions that `output` has replaced, newest first."""
-    return sorted(beside(output, "versions").glob("*.h5"), reverse=True)
 
 
 def pin_marker(version: Path) -> Path:
@@ -117,12 +115,21 @@ def keep_version(output: Path) -> Path:
     return link
 
 
-def prune_versions(output: Path, keep: int) -> None:
-    unpinned = [version for version in kept_versions(output) if not pin_marker(version).exists()]
+def hold_for_readers(output: Path) -> None:
+    """As `keep_version`, but the link lasts only while the file is being read, and is not listed as a version."""
+    if output.exists() and is_being_read(output) and not kept_link(output):
+        beside(output, "versions").mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            os.link(output, beside(output, "versions") / f"{output.stat().st_ino}.read")
+
+
+def prune_versions(output: Path, keep: int | None) -> None:
+    """With `keep` None, only what was held for readers goes."""
+    unpinned = [version for version in kept_versions(output) if keep is not None and not pin_marker(version).exists()]
     earlier = [version for version in unpinned if not version.samefile(output)]
-    for version in set(unpinned) - set(earlier[:keep]):
+    for version in {*unpinned, *beside(output, "versions").glob("*.read")} - set(earlier[:keep]):
         # The room of one that is being read would not be freed, and the reader's next workers need its name.
-        if not (keep and is_being_read(version)):
+        if keep == 0 or not is_being_read(version):
             version.unlink()
     with suppress(OSError):
         beside(output, "versions").rmdir()

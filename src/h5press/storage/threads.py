@@ -14,8 +14,12 @@ R = TypeVar("R")
 _MOST_THREADS = 8
 
 
+@cache
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Within this process's affinity, and its container's quota."""
+    import loky
+
+    return int(loky.cpu_count())
 
 
 def idle_cores() -> int:

@@ -1,0 +1,42 @@
+"""What passes between a loader and its dataset, and the random numbers that the user's code gets for a batch."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
+
+from h5press.sources.seeding import find_generators, keeping_random_state, seed_everything, seed_generators
+from h5press.storage.files import Array
+
+_MOST_SEARCHED_FUNCTIONS = 16
+_generators: dict[int, tuple[Any, list[Any]]] = {}
+
+
+class BatchRequest(NamedTuple):
+    """The index that makes one of our datasets return a `Reply`: a whole batch, or its rows in a list."""
+
+    rows: Array
+    pad: Mapping[str, Any]
+    as_list: bool
+    seed: int
+    epoch: int
+
+    def seeded(self, step: str, users_code: Any, work: Callable[[], Any]) -> Any:
+        """The numbers depend on the batch alone: not on workers, on a resume, or on what else draws from them."""
+        if id(users_code) not in _generators:
+            if len(_generators) >= _MOST_SEARCHED_FUNCTIONS:
+                _generators.clear()
+            _generators[id(users_code)] = users_code, find_generators([users_code])
+        seed = xxh3_64_intdigest(f"{step} {self.seed} {self.epoch} {self.rows[0]}".encode())
+        with keeping_random_state():
+            seed_everything(seed, on_devices=False)
+            seed_generators(seed, _generators[id(users_code)][1])
+            return work()
+
+    def answer(self, transform: Any, read: Callable[[], Any]) -> "Reply":
+        return Reply(self.seeded("transform", transform, read) if transform else read(), self)
+
+
+class Reply(NamedTuple):
+    content: Any
+    request: BatchRequest

@@ -1,0 +1,1 @@
+"""What rows depend on besides their inputs: code, files, environment variables and state."""

@@ -1,0 +1,88 @@
+"""Tells whether files have changed: by their status and, where that differs, by their content."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from h5press.errors import is_machine_fault
+from h5press.storage.files import Array, beside
+
+_COARSEST_CLOCK_NS = 2_000_000_000
+
+
+def stamp_files(paths: Sequence[str]) -> tuple[int, bool]:
+    """A hash of the files' size, mtime and ctime, and whether they are old enough for it to be trusted.
+
+    A file that has only just been written can be written again within the same tick of the file system's clock.
+    """
+    try:
+        statuses = [(found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in map(os.stat, paths)]
+    except OSError as error:
+        if is_machine_fault(error):
+            raise
+        return 0, False
+    newest = max([status[2] for status in statuses], default=0)
+    tick = _COARSEST_CLOCK_NS if newest % 1_000_000 == 0 else 20_000_000
+    return xxh3_64_intdigest(repr(statuses).encode()), time.time_ns() - newest > tick
+
+
+def hash_files(paths: Sequence[str], trusted_stamp: int = 0) -> int:
+    """0, which matches nothing, if a file cannot be read. With a stamp, many rows of one file hash it once."""
+    return (_hash_once if trusted_stamp else _hash_once.__wrapped__)(tuple(paths), trusted_stamp)
+
+
+@lru_cache(1024)
+def _hash_once(paths: tuple[str, ...], _stamp: int) -> int:
+    hasher = xxh3_64()
+    try:
+        for path in paths:
+            with open(path, "rb", buffering=0) as file:
+                while block := file.read(1 << 18):
+                    hasher.update(block)
+                hasher.update(file.tell().to_bytes(8))
+    except OSError as error:
+        if is_machine_fault(error):
+            raise
+        return 0
+    return hasher.intdigest()
+
+
+class Touched:
+    """The content of files whose stamps the pack does not have, kept beside it so that each is hashed only once."""
+
+    def __init__(self, output: Path) -> None:
+        self._path = beside(output, "stamps")
+        self._earlier: dict[int, int] = {}
+        self._current: dict[int, int] = {}
+        with suppress(OSError, ValueError):
+            self._earlier = dict(np.fromfile(self._path, "<u8").reshape(-1, 2).tolist())
+
+    def get(self, stamp: int) -> int:
+        """0 if it is not known."""
+        return self.remember(stamp, self._earlier.get(stamp, 0))
+
+    def remember(self, stamp: int, content: int) -> int:
+        if stamp and content:
+            self._current[stamp] = content
+        return content
+
+    def content(self, path: str) -> int:
+        stamp, is_trusted = stamp_files([path])
+        stamp = xxh3_64_intdigest(os.fsencode(path), stamp) if is_trusted else 0
+        return self.get(stamp) or self.remember(stamp, hash_files([path]))
+
+    def save(self, published: Array | None) -> None:
+        """It only saves time, so failing to write it is no failure."""
+        pairs = np.array(list(self._current.items()), "<u8").reshape(-1, 2)
+        pairs = pairs if published is None else pairs[~np.isin(pairs[:, 0], published["stamp"])]
+        with suppress(OSError):
+            if not len(pairs):
+                self._path.unlink()
+            elif self._current != self._earlier:
+                pairs.tofile(self._path)
