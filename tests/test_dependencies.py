@@ -130,6 +130,7 @@ def as_several(row):
     ids=["plain", "workers", "thread", "generator", "batch"],
 )
 def test_any_other_file_that_it_opens_is_an_input_of_every_row(table, notes, options):
+    options = {**options, "select": "n"}
     update(table, **options)
     assert counts(update(table, **options)) == (0, 200)
     Path("notes/77.txt").write_text("new")
@@ -209,7 +210,7 @@ def test_interrupted_work_is_kept_only_while_its_files_are_the_same(table, notes
 
     for edited, least_reused in ((False, 100), (True, 0)):
         os.remove("notes/190.txt")
-        with pytest.raises(H5pressError, match="190.txt"):
+        with pytest.raises(H5pressError, match=r"190\.txt"):
             pack(table, transform=read, num_workers=0)
         Path("notes/190.txt").write_text("old")
         Path("notes/77.txt").write_text("new" if edited else "old")

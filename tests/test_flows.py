@@ -190,3 +190,41 @@ def test_authentication_is_enforced(api, photos):
     for command in (["pack", "photos", "out.h5"], ["trigger", "photos"]):
         done = run(*command, status=1, env=os.environ | {"PREFECT_API_AUTH_STRING": "admin:wrong"})
         assert "refused the credentials" in done.stderr and not Path("out.h5").exists()
+
+
+def test_a_run_outlives_a_lease_that_the_server_has_forgotten(api):
+    Path("steps.py").write_text("import time\nrows = range(8)\ndef f(row): return time.sleep(1) or row")
+    flow = api.post("/flows/", json={"name": "h5press-pack"}).json()["id"]
+    recipe = {"source": "steps.py:rows", "transform": "steps.py:f", "output": "out.h5", "num_workers": 0}
+    limited = {"name": "leased", "flow_id": flow, "concurrency_limit": 1, "entrypoint": "h5press.flows.graphs.pack"}
+    deployment = api.post(
+        "/deployments/", json={**limited, "parameters": {"recipe": recipe}, "enforce_parameter_schema": False}
+    ).json()["id"]
+    run_id = api.post(f"/deployments/{deployment}/create_flow_run", json={}).json()["id"]
+    state = api.post(f"/flow_runs/{run_id}/set_state", json={"state": {"type": "PENDING"}}).json()["state"]
+    lease = state["state_details"]["deployment_concurrency_lease_id"]
+    script = (
+        "import sys, prefect.concurrency._leases as leases, prefect.flow_engine as engine, h5press.flows as flows\n"
+        "leases._RENEWAL_FRACTION, leases._RENEWAL_MAX_ATTEMPTS = 0.003, 1\n"
+        "engine.run_flow(flows.pack, engine.load_flow_run(sys.argv[1]))"
+    )
+    with background([sys.executable, "-c", script, run_id], "log") as process:
+        wait_for(Path(".out.h5.work").exists)
+        api.post("/v2/concurrency_limits/decrement-with-lease", json={"lease_id": lease}).raise_for_status()
+        assert process.wait(60) == 0 and "lease renewal failed" in Path("log").read_text()
+    assert api.get(f"/flow_runs/{run_id}").json()["state_type"] == "COMPLETED"
+
+
+@pytest.mark.parametrize(
+    ("source", "output"), [("raw.jsonl", "notes.txt"), ("a.yaml", "b.yaml"), ("raw.jsonl", "raw.jsonl")]
+)
+def test_an_output_that_is_another_kind_of_file(api, source, output):
+    texts = {
+        "raw.jsonl": '{"a": 1}',
+        "notes.txt": "mine",
+        "a.yaml": "source: raw.jsonl\noutput: a.h5",
+        "b.yaml": "output: b.h5",
+    }
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    assert "overwrite" not in run("pack", source, output, status=1).stderr and Path(output).read_text() == texts[output]

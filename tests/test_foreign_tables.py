@@ -1,5 +1,7 @@
 """torchwrench's files, both ways against the real package, and other groups of equal-length datasets."""
 
+from operator import attrgetter, itemgetter, methodcaller
+
 import h5py
 import numpy as np
 import pytest
@@ -104,3 +106,34 @@ def test_a_dangling_link_fails_only_when_it_is_read():
     for read in (lambda: ds[1], lambda: tree.gone):
         with pytest.raises(H5pressError, match=r"gone\.h5, which is missing"):
             read()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("as_tuples", [False, True])
+@pytest.mark.parametrize("writer", ["torchwrench", "h5press"])
+def test_the_members_of_torchwrenchs_dataset(writer, as_tuples):
+    from torchwrench.extras import hdf
+
+    rows = [{"a": row, "x": np.arange(1, row + 2, dtype=np.float32)} for row in range(4)]
+    rows = [tuple(row.values()) for row in rows] if as_tuples else rows
+    theirs, x = hdf.pack_to_hdf(rows, "theirs.h5", num_workers=0), "1" if as_tuples else "x"
+    ours = HDFDataset("theirs.h5") if writer == "torchwrench" else pack(rows)
+    assert not {name for name in dir(theirs) if name[0] != "_"} - set(dir(ours))
+    for use in (
+        *map(attrgetter, "added_columns all_columns item_type keep_padding num_columns num_rows shape".split()),  # noqa: SIM905
+        *map(methodcaller, "keys get_hdf_keys get_columns_shapes is_open is_closed".split()),  # noqa: SIM905
+        *(methodcaller(name, column) for name in ("get_column_shape", "get_column_dtype") for column in [x]),
+        *(
+            methodcaller(name, *index)
+            for name in ("get_item", "at")
+            for index in [(2,), (2, x), (None, x), ([3, 1],), (1, x + "__shape")]
+        ),
+        methodcaller("get_item", slice(1, 3), x, raw=True),
+        methodcaller("to_dict", raw=True),
+        itemgetter((None, x)),
+    ):
+        np.testing.assert_equal(use(ours), use(theirs), str(use))
+    ours.keep_padding = theirs.keep_padding = [x]
+    np.testing.assert_equal(ours[0], theirs[0])
+    ours.close(True)
+    assert ours.is_closed() and ours.get_hdf_fpath().exists()

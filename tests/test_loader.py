@@ -1,17 +1,24 @@
 """ds.loader(): padding, order, ranks and resuming."""
 
+import ast
 import json
+import os
 import pickle
+import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
+import soundfile
 import torch
-from helpers import assert_same, pack
+from helpers import ROOT, assert_same, pack, run_json, update
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from h5press import H5pressError, HDFDataset, WindowDataset
 from h5press.datasets.order import Permutation, Steps
@@ -271,3 +278,131 @@ def test_the_loader_never_skips_a_subclasss_items(base, arguments):
     pack(ROWS)
     with pytest.raises(H5pressError, match="skip your __getitem__"):
         type("Own", (base,), {"__getitem__": lambda self, index: 0})("out.h5", *arguments).loader()
+
+
+def test_the_length_is_a_whole_epoch_after_a_resume():
+    ds = pack(ROWS)
+    loader = ds.loader(100, True)
+    list(zip(range(4), loader))
+    resumed = ds.loader(100, True)
+    resumed.load_state_dict(loader.state_dict())
+    assert (len(resumed), len(list(resumed)), len(resumed), len(list(resumed))) == (11, 7, 11, 11)
+
+
+def test_every_epoch_has_as_many_batches_of_a_token_budget():
+    lengths = np.random.default_rng(0).pareto(1.5, 45_000).clip(0, 200).astype(int) + 1
+    loader = pack([{"id": row, "x": np.ones(size, bool)} for row, size in enumerate(lengths)]).loader(
+        shuffle=True, max_tokens=300
+    )
+    length = len(loader)
+    for _ in range(6):
+        batches = list(loader)
+        assert len(batches) == length and sorted(ids(batches)) == list(range(45_000))
+        assert max(batch["x"].numel() for batch in batches) <= 300
+
+
+class Noise:
+    def __init__(self):
+        self.generator = np.random.default_rng()
+
+    def __call__(self, row):
+        return [random.random(), np.random.random(), torch.rand(()).item(), self.generator.random()]
+
+
+def with_more_noise(rows):
+    return [[*row, random.random()] for row in rows]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_seed_repeats_the_random_numbers_of_transforms_and_leaves_the_callers(shuffle):
+    pack(ROWS[:40])
+
+    def make(**options):
+        return HDFDataset("out.h5", Noise()).loader(8, shuffle, collate_fn=with_more_noise, **options)
+
+    loader, state = make(seed=1), torch.get_rng_state()
+    first, second = list(loader), list(loader)
+    assert state.equal(torch.get_rng_state()) and len(np.unique([first, second])) == 400
+    assert list(make(seed=1, num_workers=2)) == first != list(make(seed=2))
+    resumed = make(seed=1)
+    resumed.load_state_dict({**loader.state_dict(), "epoch": 1, "position": 16})
+    assert list(resumed) == second[2:]
+
+
+@pytest.mark.parametrize("transform", [None, dict, {"labels": np.ndarray.tolist}], ids=["plain", "row", "lists"])
+def test_integer_labels_are_padded_with_what_losses_ignore(transform):
+    pack([{"labels": np.ones(n, np.uint16), "input_ids": np.ones(n, np.uint16)} for n in (1, 2)])
+    ds = HDFDataset("out.h5", transform)
+    batch = next(iter(ds.loader(2)))
+    assert (batch["labels"].tolist(), batch["input_ids"].tolist()) == ([[1, -100], [1, 1]], [[1, 0], [1, 1]])
+    assert next(iter(ds.loader(2, pad={"labels": 0})))["labels"][0, 1] == 0
+    assert next(iter(pack([{"labels": np.ones(n)} for n in (1, 2)]).loader(2)))["labels"][0, 1] == 0
+
+
+@pytest.mark.parametrize("kind", ["flac", "mp3", "jpg", "png", "tif", "webp"])
+def test_stored_files_are_measured_as_they_are_decoded(kind):
+    Path("files").mkdir()
+    exif, sizes = Image.Exif(), range(100, 1300, 100)
+    exif[0x0112] = 6
+    for size in sizes:
+        if kind in ("flac", "mp3"):
+            soundfile.write(f"files/{size}.{kind}", np.zeros(size * 10), 8000)
+        else:
+            Image.new("RGB", (8, size * 10)).save(f"files/{size}.{kind}", exif=exif)
+    ds = pack("files")
+    name, lengths = ds.column_names[0], run_json("show", "out.h5")["columns"][0]["lengths"]
+    assert (lengths["min"], lengths["max"]) == (1000, 12_000)
+    batches = [batch[name] for batch in ds.loader(max_tokens=24_000)]
+    assert max(len(batch) * batch.shape[-1] for batch in batches) <= 24_000 and len(batches) == 5
+
+
+def test_a_released_packs_files_are_measured_too():
+    ds = HDFDataset(ROOT / "tests/data/format-1/media.h5")
+    for name in re.findall(r"(\w+): (?:image|audio)", repr(ds)):
+        longest = max(value.shape[-1] for value in ds[name])
+        assert list(ds.loader(max_tokens=longest * 10**4, bucket=name))
+        with pytest.raises(H5pressError, match=r"has [\d,]+ values"):
+            list(ds.loader(max_tokens=1, bucket=name))
+
+
+@pytest.mark.parametrize("kind", ["table", "windows", "linked"])
+def test_a_state_does_not_resume_on_plain_files_that_were_written_again(kind):
+    def make(first):
+        with h5py.File("values.h5", "w") as file:
+            file["t/data_0"] = np.r_[first, np.arange(99)]
+        if kind == "linked" and not os.path.exists("link.h5"):
+            with h5py.File("link.h5", "w") as file:
+                file["x"] = h5py.ExternalLink("values.h5", "t/data_0")
+        ds = (
+            WindowDataset("values.h5", "t", 4)
+            if kind == "windows"
+            else HDFDataset("link.h5" if kind == "linked" else "values.h5")
+        )
+        return ds.loader(4)
+
+    state = make(0).state_dict()
+    os.remove("values.h5")
+    with pytest.raises(H5pressError, match="has been written since"):
+        make(1).load_state_dict(state)
+    os.remove("values.h5")
+    if kind != "linked":
+        make(0).load_state_dict(state)
+
+
+@pytest.mark.parametrize("paths", ["a.h5", ["a.h5", "b.h5"], "?.h5"])
+@pytest.mark.parametrize("reader", [HDFDataset, lambda paths, **options: WindowDataset(paths, "tokens", 4, **options)])
+def test_the_advice_for_a_resume_after_an_update_works(reader, paths):
+    for name in ("a.h5", "b.h5"):
+        update(ROWS[: 50 + len(list(Path().glob("*.h5")))], name)
+    loader = reader(paths).loader(8, True)
+    state, expected = json.loads(json.dumps(loader.state_dict())), list(loader)
+    for name in ("a.h5", "b.h5"):
+        update(ROWS[60:120], name)
+    with pytest.raises(H5pressError) as raised:
+        reader(paths).loader(8, True).load_state_dict(state)
+    version = ast.literal_eval(str(raised.value).partition("version=")[2].rstrip("."))
+    named = [f"{name}@{digest}" for name, digest in zip(["a.h5", "b.h5"], [version] if paths == "a.h5" else version)]
+    for ds in (reader(paths, version=version), reader(named)):
+        resumed = ds.loader(8, True)
+        resumed.load_state_dict(state)
+        assert_same(list(resumed), expected)

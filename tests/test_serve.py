@@ -1,10 +1,17 @@
 """`h5press serve` and `h5press trigger`, with the Prefect UI in a real browser."""
 
+import contextlib
+import hmac
+import http.server
+import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +21,8 @@ import psutil
 import pytest
 from helpers import background, free_port, is_gone, program, run, run_json, save_image, wait_for
 from playwright.sync_api import expect, sync_playwright
+from websockets.exceptions import InvalidStatus
+from websockets.sync.client import connect
 
 import h5press
 
@@ -194,3 +203,120 @@ def test_a_schedule_fires_twice_and_picks_up_a_new_file_and_new_code(served):
 def test_a_bad_schedule_is_refused_before_anything_starts(line):
     Path("r.yaml").write_text(f"source: a\noutput: b.h5\n{line}")
     assert "is not a schedule" in run("serve", "r.yaml", status=2).stderr
+
+
+def test_no_one_else_is_let_in(served):
+    password, asked = served.auth[1], f"{served.url}/api/flows/filter"
+    (kept,) = (served.folder / "home").glob("*.password")
+    assert kept.stat().st_mode & 0o777 == 0o600 and password not in (served.folder / "log").read_text()
+    assert [httpx.post(asked, auth=auth).status_code for auth in (None, ("h5press", "x"), served.auth)] == [
+        401,
+        401,
+        200,
+    ]
+    for headers, status in (
+        ({"Origin": "https://example.com"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "http://127.0.0.1:1"}, 403),
+        ({"Host": "example.com"}, 403),
+        ({"Host": "127.0.0.1.example.com", "Origin": "http://127.0.0.1.example.com"}, 403),
+        ({"Origin": served.url}, 200),
+        ({"Host": "localhost:9000", "Origin": "http://localhost:9000"}, 200),
+    ):
+        assert httpx.post(asked, auth=served.auth, headers=headers).status_code == status
+    with pytest.raises(InvalidStatus, match="403"):
+        connect(served.url.replace("http", "ws") + "/api/events/out", origin="https://example.com", proxy=None)
+    link = re.search(r"The UI is at (\S+)", (served.folder / "log").read_text())[1]
+    expired = "1." + hmac.digest(":".join(served.auth).encode(), b"1", "sha256")[:16].hex()
+    pages = [httpx.get(url).text for url in (link, link[:-4] + "0000", f"{served.url}/enter/{expired}")]
+    assert ["localStorage" in page for page in pages] == [True, False, False]
+    done = run("trigger", "photos", status=1, env=os.environ | {"PREFECT_HOME": "another"})
+    assert "refused the credentials" in done.stderr
+
+
+def test_the_ui_needs_no_writable_install(served):
+    assert (served.folder / "home/ui/v2/index.html").exists()
+
+
+def test_runs_can_be_started_while_others_write(served):
+    flow = served.api.post("/flows/", json={"name": "h5press-pack"}).json()["id"]
+    deployment = served.api.post("/deployments/", json={"name": "idle", "flow_id": flow}).json()["id"]
+
+    def start(_):
+        return served.api.post(f"/deployments/{deployment}/create_flow_run", json={}).status_code
+
+    with (
+        background(["h5press", "pack", served.folder / "photos", "out.h5"], "log") as packing,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        statuses = list(pool.map(start, range(130)))
+        assert set(statuses) == {201} and packing.wait(120) == 0
+    served.api.delete(f"/deployments/{deployment}")
+
+
+@contextlib.contextmanager
+def proxy_that_times_out(url):
+    """Answers every third look at a run with a 504."""
+    looks = itertools.count()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
+            fails = self.command == "GET" and "/flow_runs/" in self.path and next(looks) % 3 == 1
+            answer = (
+                httpx.Response(504)
+                if fails
+                else httpx.request(self.command, url + self.path, content=body, headers=headers)
+            )
+            self.send_response(answer.status_code)
+            self.end_headers()
+            self.wfile.write(answer.content)
+
+        do_POST = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/api"
+        server.shutdown()
+    assert next(looks) > 2
+
+
+def test_a_run_and_its_trigger_outlast_a_restart_and_a_504(served):
+    def server_process():
+        return next(
+            p for p in psutil.Process(served.process.pid).children() if "h5press.flows.server_process" in p.cmdline()
+        )
+
+    Path("steps.py").write_text(
+        "import pathlib, time\ndef f(row):\n    pathlib.Path(__file__).with_name('begun').touch()\n"
+        "    while not pathlib.Path(__file__).with_name('go').exists(): time.sleep(0.1)\n    return row"
+    )
+    command = [
+        "h5press",
+        "trigger",
+        "photos",
+        "--set",
+        f"transform={Path.cwd()}/steps.py:f",
+        "--set",
+        f"output={Path.cwd()}/out.h5",
+    ]
+    with proxy_that_times_out(served.url) as proxied:
+        environment = os.environ | {"PREFECT_API_URL": proxied, "PREFECT_API_AUTH_STRING": ":".join(served.auth)}
+        with background(command, "log", env=environment) as trigger:
+            wait_for(Path("begun").exists)
+            lease = runs_of(served.api, "photos")[0]["state"]["state_details"]["deployment_concurrency_lease_id"]
+            (first := server_process()).kill()
+            wait_for(lambda: is_gone(first))
+            assert (
+                httpx.post(
+                    f"{served.url}/api/v2/concurrency_limits/leases/{lease}/renew",
+                    json={"lease_duration": 300},
+                    auth=served.auth,
+                    timeout=60,
+                ).status_code
+                == 204
+            )
+            Path("go").touch()
+            assert trigger.wait(120) == 0, Path("log").read_text()
+    assert len(h5press.HDFDataset("out.h5")) == 12

@@ -4,6 +4,10 @@ import csv
 import datetime
 import gzip
 import json
+import os
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 import zstandard
-from helpers import assert_same, pack, save_image
+from helpers import assert_same, flip_byte, pack, save_image
 from PIL import Image
 
 from h5press import H5pressError
@@ -259,3 +263,140 @@ def test_clips_at_several_rates_get_a_note():
         soundfile.write(f"{rate}.wav", np.zeros(99), rate)
     assert "from 8,000 to 44,100 Hz" in pack("*.wav").summary.notes[0]
     assert not pack("*.wav", sample_rate=8000).summary.notes
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.tsv"])
+@pytest.mark.parametrize("separator", "|\t")
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_quotation_over_several_lines_of_unquoted_text(name, separator, first):
+    texts = ["Well, then", '"Go, she said', "and, so on", "and on, too", 'to the, end"', '"Hi," he said'][first:]
+    rows = [[f"a{number}", text, text.lower().replace('"', "").replace(",", "")] for number, text in enumerate(texts)]
+    assert [list(row.values()) for row in table("".join(separator.join(row) + "\n" for row in rows), name)] == rows
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac", "ogg"])
+def test_a_manifest_names_stretches_of_a_recording(kind):
+    soundfile.write(f"a.{kind}", np.sin(np.arange(80_000) / 9) / 2, 8000)
+    whole = soundfile.read(f"a.{kind}", dtype="float32")[0]
+    lines = [
+        {"audio_filepath": f"a.{kind}", "offset": offset, "duration": duration}
+        for offset, duration in ((1.5, 2), (9, 1.004), (8, None))
+    ]
+    text, options = "\n".join(map(json.dumps, lines)), {"columns": {"audio_filepath": "audio"}}
+    for ds in (table(text, "m.json", **options), pack("m.json", "chosen.h5", select="audio_filepath", **options)):
+        assert_same(
+            [clip[0].numpy() for clip in ds["audio_filepath"]], [whole[12_000:28_000], whole[72_000:], whole[64_000:]]
+        )
+    with pytest.raises(H5pressError, match=r"line 1 .*not within its 10 seconds"):
+        table(text.replace("1.5", "12000"), "m.json", **options)
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "expected"),
+    [
+        ([-1, 0, 1], None, [None, 0, 1]),
+        ([-1, 1], None, [0, 1]),
+        ([-2, -1, 0], None, [0, 1, 2]),
+        ([-1, 0], ["0", "-1"], [1, 0]),
+    ],
+)
+def test_minus_one_is_no_class_unless_it_is_one(labels, classes, expected):
+    ds = table("n,label\n" + "".join(f"1,{label}\n" for label in labels), columns={"label": "class"}, classes=classes)
+    assert ds.targets == expected
+
+
+@pytest.mark.parametrize("columns", [None, {"label": "class"}])
+def test_the_class_names_of_hugging_face(columns):
+    import datasets
+
+    features = datasets.Features({"label": datasets.ClassLabel(names=["pos", "neg", "mixed", "other"])})
+    datasets.Dataset.from_dict({"label": [2, -1, 0]}, features).to_parquet("t.parquet")
+    ds = pack("t.parquet", columns=columns)
+    assert (ds.classes, ds.targets) == (["pos", "neg", "mixed", "other"], [2, None, 0])
+
+
+@pytest.mark.parametrize("cell", ["#DIV/0!", "#VALUE!", "#NAME?", "#WERT!", "Err:502", "####"])
+def test_a_formula_that_failed_among_numbers(cell):
+    text = f"name,x\na,1.5\nb,{cell}\nc,2\n"
+    with pytest.raises(H5pressError, match=r"line 3: .*in column 'x', is a formula that failed"):
+        table(text)
+    assert table(text, columns={"x": "text"})[1, "x"] == table(text.replace("1.5", "word"))[1, "x"] == cell
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "0,1,2\n3,4,5\n",
+        "0,1\n1,0\n1,1\n",
+        "0,1,0.5\n1,1,0.7\n",
+        "1,5;2,5\n3,5;4,5\n",
+        "1.5e+00 2\n3 4\n",
+        "1.5,,\n1,2,3\n1,2,4\n",
+    ],
+)
+def test_numbers_alone_need_no_header(text):
+    cells = text.replace(",", ".") if ";" in text else text
+    expected = [[float(cell) if cell else None for cell in re.split("[,; ]", line)] for line in cells.splitlines()]
+    assert [list(row.values()) for row in table(text)] == expected
+
+
+def test_the_numbered_columns_of_pandas_are_a_doubt():
+    with pytest.raises(H5pressError, match="could be column names or data"):
+        table("0,1,2\n0.5,0.7,0.1\n")
+
+
+def test_numbers_that_are_declared_text():
+    ds = table('{"id": 7}\n{"id": 1.10}\n{"id": "x"}\n{"id": null}\n{"id": true}', "t.jsonl", columns={"id": "text"})
+    assert ds["id"] == ["7", "1.10", "x", None, "true"]
+    pq.write_table(pa.table({"id": pa.array([7, None], pa.int8()), "n": [1, 2]}), "t.parquet")
+    assert_same(
+        list(pack("t.parquet", columns={"id": "text", "n": "float"})), [{"id": "7", "n": 1.0}, {"id": None, "n": 2.0}]
+    )
+
+
+def test_zstd_is_read_to_its_end_with_any_window():
+    lines = b"".join(b'{"n": %d}\n' % (row * 7919 % 100_003) for row in range(60_000))
+    settings = zstandard.ZstdCompressionParameters(window_log=31, write_checksum=True)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    frame = stream.compress(lines) + stream.flush()
+    assert zstandard.get_frame_parameters(frame).window_size == 2**31
+    Path("t.jsonl.zst").write_bytes(frame * 2)
+    assert len(pack("t.jsonl.zst")) == 120_000
+    for cut in (1, 5, len(frame) // 2, len(frame) - 3):
+        Path("t.jsonl.zst").write_bytes((frame * 2)[:-cut])
+        with pytest.raises(H5pressError, match="cannot be decompressed"):
+            pack("t.jsonl.zst", max_errors=9)
+
+
+def test_a_parquet_page_that_fails_its_checksum():
+    options = {"write_page_checksum": True, "compression": None, "use_dictionary": False}
+    pq.write_table(pa.table({"n": range(1000)}), "t.parquet", **options)
+    flip_byte("t.parquet", 4000)
+    with pytest.raises(H5pressError, match=r"t\.parquet .*CRC"):
+        pack("t.parquet")
+
+
+def endless(start, piece, count):
+    return zstandard.compress(start) + zstandard.compress(piece * (2**24 // len(piece))) * count
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("t.jsonl.zst", lambda: endless(b'{"a": "', b"x", 512), "line of more than 128 MiB"),
+        ("t.csv.zst", lambda: endless(b"a\n", b"x", 512), "line of more than 128 MiB"),
+        ("t.csv.zst", lambda: endless(b'a,b\n1,2\n3,"', b"x" * 999 + b"\n", 512), "quote is not closed"),
+        ("t.csv.zst", lambda: endless(b"a", b",a", 2), "more columns than the limit"),
+        ("t.csv.zst", lambda: endless(b"a", b";a", 2) + zstandard.compress(b"\n1;2\n"), "more columns than the limit"),
+        ("t.jsonl", lambda: b'{"a": ' + b"[" * 500 + b"]" * 500 + b"}", "nested more than 32"),
+        ("t.jsonl", lambda: b'{"a": ' * 50_000 + b"1" + b"}" * 50_000, "nested more than 32"),
+    ],
+    ids=["json line", "csv line", "cell", "columns", "semicolons", "lists", "objects"],
+)
+def test_what_is_past_a_limit_is_refused_before_the_memory_is_spent(name, make, message):
+    Path(name).write_bytes(make())
+    script = f"import resource, h5press\nresource.setrlimit(resource.RLIMIT_AS, (2 << 30,) * 2)\nh5press.pack_to_hdf({name!r}, 'out.h5')"
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    assert "DataError" in done.stderr and message in done.stderr, done.stderr[-2000:]

@@ -2,13 +2,15 @@
 
 import copy
 import os
+import subprocess
+import sys
 
 import h5py
 import numpy as np
 import pytest
 import tifffile
 from helpers import assert_same, pack
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 
 from h5press import H5pressError, LazyH5VolumeDataset
 
@@ -44,7 +46,7 @@ def test_a_crop_depends_only_on_seed_epoch_and_index():
     def corners(batches):
         return [batch["image"].min().item() for batch in batches]
 
-    ds = copy.deepcopy(LazyH5VolumeDataset(path, patch_size=(4, 4, 4), iter_num=12))
+    ds = copy.deepcopy(LazyH5VolumeDataset(path, patch_size=(4, 4, 4), iter_num=12, seed=0))
     loader = DataLoader(ds, num_workers=2, persistent_workers=True)
     first = corners(loader)
     assert first == corners(ds) and len(set(first)) == 12
@@ -126,3 +128,43 @@ def test_globs_pair_by_what_the_star_stands_for():
             file[f"{name}_raw"] = file[f"{name}_label"] = np.full((2, 2, 2), number)
     grid = LazyH5VolumeDataset("a.h5/*_raw", "a.h5/*_label", patch_size=(2, 2, 2), mode="test")
     assert [(item["image"].max(), item["label"].max()) for item in grid] == [(0, 0), (1, 1)]
+
+
+def corners_of(batches):
+    return [corner for batch in batches for corner in batch["image"].flatten(1)[:, 0].tolist()]
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_a_stock_loader_takes_new_crops_in_each_epoch_which_a_seed_repeats(options):
+    def epochs(**options):
+        crops = LazyH5VolumeDataset("a.h5", patch_size=(2, 2, 2), iter_num=8, seed=3)
+        loader = DataLoader(ConcatDataset([crops]), 2, **options)
+        return [corners_of(loader) for _ in range(3)]
+
+    volume("a", PLACES)
+    found = epochs(**options)
+    assert found == epochs() and len(np.unique(found)) == 24
+
+
+def test_a_restart_takes_new_crops_unless_it_is_seeded_or_resumed():
+    volume("a", PLACES)
+    script = "import h5press; print(h5press.LazyH5VolumeDataset('a.h5', patch_size=(1, 1, 9))[0], h5press.LazyH5VolumeDataset('a.h5', patch_size=(1, 1, 9))[1])"
+    assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 2
+    loader = LazyH5VolumeDataset("a.h5", patch_size=(2, 2, 2), iter_num=8, seed=1).loader(2)
+    corners_of(loader), next(iter(loader))
+    state = loader.state_dict()
+    loader.set_epoch(1)
+    expected = corners_of(loader)[2:] + corners_of(loader)
+    resumed = LazyH5VolumeDataset("a.h5", patch_size=(2, 2, 2), iter_num=8).loader(2)
+    resumed.load_state_dict(state)
+    assert corners_of(resumed) + corners_of(resumed) == expected
+
+
+@pytest.mark.parametrize("channels", [(), (2,)])
+def test_volumes_that_were_packed_as_rows_are_not_channels(channels):
+    pack([{"image": np.full((*channels, 8, 8, 8), row), "label": np.full((8, 8, 8), row)} for row in range(3)])
+    for labels in (None, "out.h5/label"):
+        grid = LazyH5VolumeDataset("out.h5/image", labels, patch_size=(8, 8, 8), mode="test")
+        assert [(item["image"].shape[0], item["image"].mean(), item["volume"]) for item in grid] == [
+            (len(channels) + 1, n, n) for n in range(3)
+        ]

@@ -117,7 +117,9 @@ class Recipe(BaseModel):
     )
     resume: bool = _option("Carry on from an interrupted run, although the source has no fingerprints.", False)
     dry_run: bool = _option("Say what would be done, and why, and write nothing.", False)
-    depends_on: Annotated[list[PathText] | None, Listed] = _option("Files or folders that the transforms read.")
+    depends_on: Annotated[list[PathText] | None, Listed] = _option(
+        "Files or folders that native code reads for a transform."
+    )
     keep: NonNegativeInt = _option("Earlier versions to keep after an update.", 2)
     max_shrink: float = _option("Stop an update that would lose more than this share of the rows.", 0.2, ge=0, le=1)
 

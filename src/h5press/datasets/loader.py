@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, Dataset, get_worker_info
 
 from h5press.datasets.content import Content
 from h5press.datasets.handover import for_the_pipe, on_threads
@@ -17,15 +17,34 @@ from h5press.errors import DataError, RecipeError
 from h5press.storage.files import Array
 
 
-class _Requests:
-    """The sampler. The loader sets what it gives before each epoch."""
+class _RebuiltError(RecipeError, TypeError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "A framework has rebuilt this loader without its order. It shards by itself, and resumes with "
+            "load_state_dict. With Lightning, pass use_distributed_sampler=False. With Accelerate, leave it out of "
+            "prepare() and skip_first_batches(). Otherwise use a stock DataLoader."
+        )
+
+
+class _Requests(BatchSampler):
+    """The sampler. The loader sets what it gives before each epoch, and any other loader is refused."""
 
     def __init__(self) -> None:
-        self.current: Callable[[], Iterator[BatchRequest]] = partial(iter, ())
+        self.current: Iterator[BatchRequest] | None = None
         self.named_epoch: int | None = None
 
-    def __iter__(self) -> Iterator[BatchRequest]:
-        return self.current()
+    @property
+    def sampler(self) -> Any:  # type: ignore[override]
+        raise _RebuiltError
+
+    def __iter__(self) -> Iterator[Any]:
+        current, self.current = self.current, None
+        if current is None:
+            raise _RebuiltError
+        yield from current
+
+    def __len__(self) -> int:
+        raise _RebuiltError
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Requests, ()
@@ -37,10 +56,7 @@ class _Requests:
 
 def _finished(collate_fn: Callable[[list[Any]], Any] | None, has_workers: bool, reply: Any) -> Any:
     if type(reply) is not Reply:
-        raise RecipeError(
-            "This loader was rebuilt without its order and its batches, as Accelerate's prepare() does. It shards by "
-            "itself, so leave it out of prepare(), or use a stock DataLoader."
-        )
+        raise _RebuiltError
     batch = (
         reply.request.seeded("collate", collate_fn, lambda: collate_fn(reply.content)) if collate_fn else reply.content
     )
@@ -198,7 +214,7 @@ class Loader(DataLoader[Any]):
         """The epoch is fixed at the first batch. The position counts what the caller has been given."""
         order, steps, _ = self._plan()
         epoch, self._epoch_used = self._epoch, True
-        self._requests.current = lambda: (
+        self._requests.current = (
             BatchRequest(rows, *self._collation, self._seed, epoch) for rows in steps.batches(self._rank, order)
         )
         for done, batch in enumerate(self._batches(), 1):

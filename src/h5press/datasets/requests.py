@@ -1,5 +1,6 @@
 """What passes between a loader and its dataset, and the random numbers that the user's code gets for a batch."""
 
+import random
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -30,6 +31,7 @@ class BatchRequest(NamedTuple):
         seed = xxh3_64_intdigest(f"{step} {self.seed} {self.epoch} {self.rows[0]}".encode())
         with keeping_random_state():
             seed_everything(seed, on_devices=False)
+            random.seed(seed + 1)  # from one seed, Python and NumPy draw the same numbers
             seed_generators(seed, _generators[id(users_code)][1])
             return work()
 

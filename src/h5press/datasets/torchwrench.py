@@ -114,4 +114,4 @@ class TorchwrenchMembers:
             rows._change(added_columns=True, **({"keep_padding": (column,), "cast": "to_numpy_src"} if raw else {}))
         return rows[index, column]
 
-    at = get_item
+    at = get_items_indices = get_items_mask = get_items_none = get_items_slice = get_item

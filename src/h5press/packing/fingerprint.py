@@ -8,6 +8,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator, MappingView
 from functools import cached_property, lru_cache, partial
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,28 +114,36 @@ class Walk:
     def _add_all(self, waiting: list[tuple[str, Any]]) -> None:
         while waiting:
             name, value = waiting.pop()
-            kind = type(value)
-            if kind is _Named:
-                self._text(name, value.name)
-                waiting.append(value)
-            elif kind in _ATOMS or isinstance(value, os.PathLike):
-                self._text(name, value if kind in _ATOMS else os.fspath(value))
-                self._note_texts([value if kind in _ATOMS else os.fspath(value)])
-            elif kind is tuple and len(value) > 64 and _ATOMS.issuperset(map(type, value)):
-                self._text(name, value)
-                self._note_texts(value if len(value) <= _MOST_NAMING_VALUES else ())
-            elif kind is tuple:
-                self._text(name, len(value))
-                waiting += [(name, item) for item in reversed(value)]
-            elif id(value) in self._visited:
-                self._text(name, self._visited[id(value)][:2])
-            elif self._vouched is not None and is_vouched_for(value):
-                self._vouched.append((name, value))
-            else:
-                self._counts[name] += 1
-                self._visited[id(value)] = name, self._counts[name], value
-                self._text(name, kind.__name__)
-                waiting.append((name, self._parts(name, value)))
+            try:
+                waiting += self._add(name, value)
+            except Exception:  # an object can do anything when it is looked at
+                self.unreadable.setdefault(name, type(value).__name__)
+
+    def _add(self, name: str, value: Any) -> list[tuple[str, Any]]:
+        """Returns its parts, the last one first."""
+        kind = type(value)
+        if kind is _Named:
+            self._text(name, value.name)
+            return [value]
+        if kind in _ATOMS or issubclass(kind, PurePath):
+            self._text(name, plain := value if kind in _ATOMS else str(value))
+            self._note_texts([plain])
+        elif kind is tuple and len(value) > 64 and _ATOMS.issuperset(map(type, value)):
+            self._text(name, value)
+            self._note_texts(value if len(value) <= _MOST_NAMING_VALUES else ())
+        elif kind is tuple:
+            self._text(name, len(value))
+            return [(name, item) for item in reversed(value)]
+        elif id(value) in self._visited:
+            self._text(name, self._visited[id(value)][:2])
+        elif self._vouched is not None and is_vouched_for(value):
+            self._vouched.append((name, value))
+        else:
+            self._counts[name] += 1
+            self._visited[id(value)] = name, self._counts[name], value
+            self._text(name, kind.__name__)
+            return [(name, self._parts(name, value))]
+        return []
 
     def _note_texts(self, values: Any) -> None:
         self.texts.update(value for value in values if type(value) is str and 1 < len(value) < 4096)
@@ -152,7 +161,7 @@ class Walk:
         if kind in (np.ndarray, np.memmap) and not value.dtype.hasobject:
             return self._array_parts(value)
         if is_tensor(value):
-            return self._tensor_parts(name, value)
+            return self._tensor_parts(value)
         if not isinstance(value, _DATA):
             self.holding_objects.add(name)
         if (parts := self._code_parts(value)) is not None:
@@ -170,20 +179,16 @@ class Walk:
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data if array.nbytes else b""
         return str(array.dtype), array.shape, xxh3_128(data).digest()
 
-    def _tensor_parts(self, name: str, tensor: Any) -> Any:
-        try:
-            if tensor.is_quantized:
-                return (tensor.dequantize(),)
-            if not str(tensor.layout).endswith("strided"):
-                sparse = tensor.to_sparse().coalesce()
-                return tuple(tensor.shape), sparse.indices(), sparse.values()
-            if not self._is_whole and tensor.numel() > _MOST_WATCHED_VALUES:  # PyTorch counts the writes to it
-                sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1000]
-                return tuple(tensor.shape), tensor.is_inference() or tensor._version, sample
-            return str(tensor.dtype), *self._array_parts(tensor_view(tensor).array)
-        except (RuntimeError, ValueError, TypeError):
-            self.unreadable.setdefault(name, "tensor")
-            return ()
+    def _tensor_parts(self, tensor: Any) -> Any:
+        if tensor.is_quantized:
+            return (tensor.dequantize(),)
+        if not str(tensor.layout).endswith("strided"):
+            sparse = tensor.to_sparse().coalesce()
+            return tuple(tensor.shape), sparse.indices(), sparse.values()
+        if not self._is_whole and tensor.numel() > _MOST_WATCHED_VALUES:  # PyTorch counts the writes to it
+            sample = tensor.detach().reshape(-1)[:: tensor.numel() // 1000]
+            return tuple(tensor.shape), tensor.is_inference() or tensor._version, sample
+        return str(tensor.dtype), *self._array_parts(tensor_view(tensor).array)
 
     def _code_parts(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):

@@ -22,7 +22,8 @@ from h5press.storage.files import Array
 
 _OPTIONS = ("split", "split_by", "key")
 _ANEW = "To deal the rows anew, which spoils the validation of trained models, pass --exists overwrite."
-_LEAST_DISTINCT_SHARE, _MOST_SPLITS, _MOST_CORRECTED_COLUMNS = 0.8, 1000, 200
+_FEWEST_IDS, _LEAST_DISTINCT_SHARE = 5, 0.8  # of a column that identifies its rows
+_MOST_SPLITS, _MOST_CORRECTED_COLUMNS = 1000, 200
 
 
 def splitting_of(recipe: Recipe) -> dict[str, Any]:
@@ -161,7 +162,10 @@ class SplitGuard:
         if has_keys or not (gone.any() and come.any()):
             return
         for (name, in_before), (_, in_after) in zip(before.candidates(), after.candidates()):
-            if all(len(np.unique(side)) >= _LEAST_DISTINCT_SHARE * len(side) for side in (in_before, in_after)):
+            if all(
+                len(np.unique(side)) >= max(_FEWEST_IDS, _LEAST_DISTINCT_SHARE * len(side))
+                for side in (in_before, in_after)
+            ):
                 in_old, in_new = _matches(in_before, in_after)
                 edited = gone[in_old] & come[in_new]
                 yield from self._refusal(old, new, in_old[edited], in_new[edited], name)

@@ -44,8 +44,9 @@ def find_generators(values: Iterable[Any]) -> list[Any]:
     for _ in range(_SEARCH_DEPTH):
         fresh = {id(value): value for value in islice(values, _MOST_SEARCHED) if id(value) not in seen}
         seen |= fresh
-        found += filter(is_generator, fresh.values())
-        values = [held for value in fresh.values() for held in _held_by(value)]
+        ordinary = [value for value in fresh.values() if hasattr(value, "__class__")]  # NumPy has one that is not
+        found += filter(is_generator, ordinary)
+        values = [held for value in ordinary for held in _held_by(value)]
     return found
 
 

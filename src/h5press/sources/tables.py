@@ -22,6 +22,7 @@ from h5press.format.values import dumps, whole
 from h5press.recipe import Recipe, suggest
 from h5press.sources.base import Inputs, hash_texts, identities_of, numbered_repeats, shown_path
 from h5press.sources.classes import UNLABELLED, class_name, number_labels
+from h5press.sources.coordinates import refuse_coordinates
 from h5press.sources.media import MediaSource, read_file
 from h5press.sources.table_files import (
     STRETCH_COLUMNS,
@@ -67,6 +68,8 @@ class TableSource(MediaSource):
                 self.notes.append(f"{count:,} rows have -1 as {name!r}, which means no class. They get None.")
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
         self._inputs: Inputs | None = Inputs(numbered_repeats(keys), facts)
+        if recipe.size:
+            refuse_coordinates({n: cells for n, cells in self._batch(0)[0].columns.items() if n not in self._meanings})
 
     def _stored_classes(self, paths: list[str]) -> dict[str, list[str]]:
         """A column whose classes the files name is a class column, unless the recipe says otherwise."""

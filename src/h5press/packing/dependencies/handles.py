@@ -19,6 +19,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 import h5py
+from numpy.lib.npyio import NpzFile
 from tqdm import tqdm
 
 from h5press.sources.seeding import is_generator
@@ -61,6 +62,8 @@ def describe(value: Any) -> Handle | None:
         return Handle((value.path,))
     if isinstance(value, h5py.HLObject) and value and value.file.mode == "r":
         return Handle((value.file.filename, value.name), is_unreadable=not os.path.isfile(value.file.filename))
+    if isinstance(value, NpzFile):
+        return describe(value.zip) or Handle()
     if isinstance(value, zipfile.ZipFile | tarfile.TarFile):  # which seek before every read
         path = value.filename if isinstance(value, zipfile.ZipFile) else value.name
         return Handle((path,), is_unreadable=not path)
