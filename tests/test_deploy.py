@@ -30,7 +30,7 @@ def test_compose_is_valid_and_needs_its_passwords():
 
 
 def test_the_servers_unit_needs_a_password():
-    unit = configparser.ConfigParser(interpolation=None)
+    unit = configparser.ConfigParser(interpolation=None, strict=False)  # a unit may repeat a key
     unit.read(DEPLOY / "systemd/prefect-server.service")
     guard = shlex.split(unit["Service"]["ExecStartPre"])
     statuses = [

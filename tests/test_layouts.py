@@ -64,6 +64,9 @@ def test_splits_and_classes_under_other_folders_and_names(pattern):
         ("images/a.png", [(None, None)]),
         ("cat/a.png", [(None, "cat")]),
         ("bullet_train/a.png test_tube/a.png bus/a.png", [(None, "bullet_train"), (None, "bus"), (None, "test_tube")]),
+        ("with_mask/1.png without_mask/1.png", [(None, "with_mask"), (None, "without_mask")]),
+        ("not_valid/a.png valid/a.png", [(None, "not_valid"), (None, "valid")]),
+        ("test/x/a.png train/x/cat/a.png train/x/dog/a.png", [("test", None), ("train", "cat"), ("train", "dog")]),
         ("mask/a.png no_mask/b.png", [(None, "mask"), (None, "no_mask")]),
     ],
 )
@@ -82,6 +85,14 @@ def test_what_each_folder_means(paths, expected):
         "train_images/a.png train_masks/a.png",
         "covid/images/a.png covid/masks/a.png normal/images/a.png normal/masks/a.png",
         "input/a.png target/a.png",
+        "train/a.png train_masks/a_mask.png",
+        "PNGImages/a.png PedMasks/b.png",
+        "seg_train/a.png seg_test/a.png seg_pred/a.png",
+        "train-clean-100/19/a.png train-clean-360/26/a.png",
+        "cat/a.png dog/a.png test/a.png",
+        "fold1/a.png fold2/b.png",
+        "color/apple/a.png color/corn/a.png gray/apple/a.png gray/corn/a.png",
+        "train_fold1.csv test_fold1.csv train_fold2.csv test_fold2.csv",
         "images/a.png thumbnails/a.png",
         "train/a.png test/a.png extra/a.png",
         "train/cat/a.png train/dog/a.png unlabeled/a.png",
@@ -103,6 +114,11 @@ def test_listed_classes_settle_a_doubt():
     assert pack(tree("images/a.png", "masks/a.png"), classes=["masks", "images"]).targets == [1, 0]
 
 
+def test_among_many_classes_any_name_is_a_class():
+    names = ["audio", "paper_clips", "ski_mask", *"bcdefgh"]
+    assert list(pack(tree(*(f"{name}/a.png" for name in names))).classes) == sorted(names)
+
+
 def test_numbered_classes_are_in_numeric_order():
     ds = pack(tree(*(f"{number}/a.png" for number in range(12))))
     assert all(row["path"] == f"{row['label']}/a.png" for row in ds)
@@ -111,7 +127,13 @@ def test_numbered_classes_are_in_numeric_order():
 @pytest.mark.parametrize("source", ["data", "data/**/*.*"])
 @pytest.mark.parametrize(
     "paths",
-    ["test.csv train.csv", "x_test.jsonl x_train.jsonl", "test/0.csv train/0.csv", "d/test-0.json d/train-0.json"],
+    [
+        "test.csv train.csv",
+        "x.test.csv x.train.csv",
+        "x_test.jsonl x_train.jsonl",
+        "test/0.csv train/0.csv",
+        "d/test-0.json d/train-0.json",
+    ],
 )
 def test_tables_named_after_splits(paths, source):
     tree(*paths.split())

@@ -406,3 +406,19 @@ def test_the_advice_for_a_resume_after_an_update_works(reader, paths):
         resumed = ds.loader(8, True)
         resumed.load_state_dict(state)
         assert_same(list(resumed), expected)
+
+
+def test_loaders_with_no_seed_do_not_repeat_each_others_numbers():
+    ds = HDFDataset(pack([{"n": 1}] * 2).path, lambda row: {"n": torch.rand(())})
+    assert len({number for _ in range(3) for number in next(iter(ds.loader(2)))["n"].tolist()}) == 6
+
+
+def test_a_state_does_not_resume_on_another_part_of_the_file():
+    with h5py.File("plain.h5", "w") as file:
+        file["train/n"], file["test/n"] = np.arange(9), np.arange(9)
+    with pytest.raises(H5pressError, match=r"saved on .*/train"):
+        HDFDataset("plain.h5/test").loader().load_state_dict(HDFDataset("plain.h5/train").loader().state_dict())
+    pack({"a": np.arange(9), "b": np.arange(9)})
+    one, other = (WindowDataset("out.h5", column, 2).loader() for column in "ab")
+    with pytest.raises(H5pressError, match=r"saved on .*'a'"):
+        other.load_state_dict(one.state_dict())

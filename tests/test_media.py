@@ -58,6 +58,7 @@ MASKS = {
     "three.pgm": lambda path: Path(path).write_bytes(b"P5 24 16 3\n" + INDICES.tobytes()),
     "text.pgm": lambda path: Path(path).write_text("P2 24 16 3\n" + " ".join(map(str, INDICES.ravel()))),
     "deep.pgm": lambda path: Path(path).write_bytes(b"P5 24 16 1000\n" + INDICES.astype(">u2").tobytes()),
+    "three.ppm": lambda path: Path(path).write_bytes(b"P6 24 16 3\n" + INDICES.repeat(3).tobytes()),
     "white.tif": lambda path: tifffile.imwrite(path, INDICES, photometric="miniswhite"),
     "four.tif": lambda path: tifffile.imwrite(path, INDICES, bitspersample=4),
 }
@@ -85,10 +86,22 @@ def test_a_mask_that_has_no_indices_for_its_photo(pixels, cause):
         with_mask("mask.png", size=8)
 
 
-@pytest.mark.parametrize("column", ["boxes", "bbox", "objects", "keypoints", "xmin"])
+def test_masks_of_two_values():
+    tifffile.imwrite("mask.tif", INDICES > 1)
+    assert with_mask("mask.tif")["mask"].tolist() == (INDICES > 1).tolist()
+    mask = Image.fromarray(INDICES % 2)
+    mask.putpalette([0, 0, 0, 255, 255, 255])
+    mask.save("mask.bmp")
+    with pytest.raises(H5pressError, match="short palette"):
+        with_mask("mask.bmp")
+
+
+@pytest.mark.parametrize("column", ["boxes", "bbox", "objects", "keypoints", "xmin", "BoundingBox", "nose_x"])
 def test_size_would_leave_coordinates_stale(column):
     Image.fromarray(INDICES).save("a.png")
-    cell = {"objects": '{"bbox": [[1, 2, 3, 4]]}', "xmin": "3"}.get(column, "[[1, 2, 3, 4]]")
+    cell = {"objects": '{"bbox": [[1, 2, 3, 4]]}', "xmin": "3", "nose_x": '3, "nose_y": 4'}.get(
+        column, "[[1, 2, 3, 4]]"
+    )
     Path("metadata.jsonl").write_text(f'{{"file_name": "a.png", "{column}": {cell}}}')
     options = {"columns": {"file_name": "image"}}
     for source, given in (("metadata.jsonl", options), (".", {})):
@@ -215,7 +228,7 @@ def test_a_chained_ogg(subtype):
         return file.getvalue()
 
     links = [link(1), link(2)]
-    Path("a.ogg").write_bytes(b"".join(links))
+    Path("a.ogg").write_bytes(b"TAG".ljust(128).join(links))
     expected = np.concatenate([soundfile.read(io.BytesIO(data), dtype="float32")[0] for data in links])
     assert_same(pack("a.ogg")[0, "audio"][0].numpy(), expected)
     Path("a.ogg").write_bytes(link(1) + link(1, 16_000))
@@ -238,3 +251,27 @@ def test_a_truncated_clip_is_a_bad_row(name, share):
 def test_a_clip_that_was_written_to_a_pipe_is_whole(kind):
     Path(f"a.{kind}").write_bytes(ffmpeg("-f", "lavfi", "-i", "anoisesrc=d=5:a=0.3", "-f", kind, "-"))
     assert abs(pack(f"a.{kind}")[0, "audio"].shape[1] - 240_000) < 3000
+
+
+def test_an_mp3_inside_a_wav_is_read_to_its_end():
+    encoded("a.wav", "anoisesrc=d=2:a=0.3,apad=whole_dur=20", "-c:a", "libmp3lame", "-q:a", "2")
+    assert abs(pack("a.wav")[0, "audio"].shape[1] - 20 * 48_000) < 3000
+
+
+@pytest.mark.parametrize(("kind", "tag"), [("NIST", b""), ("WAV", b"ID3\3\0\0\0\0\0\2\0\0")])
+def test_other_truncated_files_named_wav(kind, tag):
+    soundfile.write("a.wav", np.zeros(8000), 8000, format=kind)
+    data = tag + Path("a.wav").read_bytes()
+    Path("a.wav").write_bytes(data)
+    assert pack("a.wav")[0, "audio"].shape == (1, 8000)
+    Path("a.wav").write_bytes(data[:9000])
+    with pytest.raises(H5pressError, match="truncated"):
+        pack("a.wav")
+
+
+def test_stretches_in_a_folders_metadata():
+    Path("clips").mkdir()
+    soundfile.write("clips/a.wav", np.arange(8000) / 8000, 8000, "FLOAT")
+    Path("clips/metadata.csv").write_text("file_name,offset,duration\na.wav,0.5,0.25\na.wav,,0.5\na.wav,,\n")
+    clips = [row["audio"][0] for row in pack("clips")]
+    assert [(len(clip), clip[0].item()) for clip in clips] == [(2000, 0.5), (4000, 0), (8000, 0)]

@@ -295,6 +295,8 @@ def test_a_manifest_names_stretches_of_a_recording(kind):
     ("labels", "classes", "expected"),
     [
         ([-1, 0, 1], None, [None, 0, 1]),
+        ([-1.0, 10.0, 2.0, "NA"], None, [None, 1, 0, None]),
+        ([10.5, 2.5], None, [1, 0]),
         ([-1, 1], None, [0, 1]),
         ([-2, -1, 0], None, [0, 1, 2]),
         ([-1, 0], ["0", "-1"], [1, 0]),
@@ -400,3 +402,7 @@ def test_what_is_past_a_limit_is_refused_before_the_memory_is_spent(name, make, 
         [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
     )
     assert "DataError" in done.stderr and message in done.stderr, done.stderr[-2000:]
+
+
+def test_a_question_mark_in_the_first_row_is_no_name():
+    assert table("63,?,145\n67,4,160\n37,3,130\n")["column0"].tolist() == [63, 67, 37]

@@ -139,7 +139,7 @@ class Batches:
             stays_listed = (
                 column is not None and column.missing and not (view.row_transform or name in view.column_transforms)
             )
-            fill = pad.get(name, _IGNORED if name == _LABELS and _are_integers(values) else 0)
+            fill = pad.get(name, _IGNORED if _is_labels(name) and _are_integers(values) else 0)
             columns.append((values, None) if stays_listed else collate_values(values, varies, fill))
             if columns[-1][1] is not None and not varies and not view.options.as_tuple:
                 raise DataError(f"After the transform, {name!r} varies in shape. To pad it, pass pad={{{name!r}: 0}}.")
@@ -150,8 +150,12 @@ class Batches:
         return structure, columns
 
 
+def _is_labels(name: str) -> bool:
+    return name.rpartition("/")[2] == _LABELS
+
+
 def _fill(pad: Mapping[str, Any], column: Column) -> Any:
-    return pad.get(column.name, _IGNORED if column.name == _LABELS and "int" in column.type.dtype else 0)
+    return pad.get(column.name, _IGNORED if _is_labels(column.name) and "int" in column.type.dtype else 0)
 
 
 def _are_integers(values: list[Any]) -> bool:

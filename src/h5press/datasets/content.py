@@ -1,7 +1,7 @@
 """What a loader reads, as its ranks compare it and as its state records it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from xxhash import xxh3_128
@@ -13,10 +13,15 @@ _MOST_HASHED_BYTES, _BLOCK_BYTES = 1 << 30, 1 << 20
 
 
 class Content:
-    """`versions` has the digest of each file, or None where it is no pack. `borrowed` are files that those link to."""
+    """`versions` has the digest of each file, or None where it is no pack.
 
-    def __init__(self, files: Sequence[FileRef], versions: Sequence[str | None], borrowed: Sequence[str] = ()) -> None:
-        self.versions = list(versions)
+    `parts` are the groups or arrays that are read, and `borrowed` the files that those link to.
+    """
+
+    def __init__(
+        self, files: Sequence[FileRef], versions: Sequence[str | None], parts: Iterable[str], borrowed: Sequence[str]
+    ) -> None:
+        self.versions, self.parts = list(versions), list(dict.fromkeys(parts))
         self._files, self._borrowed = files, sorted(set(borrowed) - {file.path for file in files})
 
     @property

@@ -78,12 +78,6 @@ def refuse_own_items(dataset: Any, ours: type[Any]) -> None:
         raise RecipeError("loader() reads whole batches, so it would skip your __getitem__. Use a stock DataLoader.")
 
 
-def _default_seed(shuffle: bool, generator: torch.Generator | None) -> int:
-    if shuffle:
-        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
-    return (generator or torch.default_generator).initial_seed() % 2**62
-
-
 class _Plan(NamedTuple):
     """An epoch's order, the steps that are left of it, and the number of them in all."""
 
@@ -149,7 +143,7 @@ class Loader(DataLoader[Any]):
             "shuffle": shuffle,
             "bucketing": bucketing,
         }
-        self._seed = int(_default_seed(shuffle, options.get("generator")) if seed is None else seed)
+        self._seed = int(torch.randint(2**62, (), generator=self.generator, device="cpu") if seed is None else seed)
         self._rank, self._ranks, self._world = 0, 1, _world_size() if distributed is not False else None
         if self._world not in (None, 1):
             self._join_ranks(None if distributed is True else distributed, has_seed=seed is not None)
@@ -244,7 +238,7 @@ class Loader(DataLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The same on all ranks that have taken the same number of steps."""
-        content = {"digest": self._content.digest, "versions": self._content.versions}
+        content = {"digest": self._content.digest, "versions": self._content.versions, "parts": self._content.parts}
         return {**content, **self._fixed, "seed": self._seed, "epoch": self._epoch, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -252,6 +246,8 @@ class Loader(DataLoader[Any]):
         if state["digest"] != self._content.digest:
             advice = Content.advice(state.get("versions", [state["digest"]]))
             raise DataError(f"The state was saved on other data than this loader reads. {advice}")
+        if (parts := state.get("parts", self._content.parts)) != self._content.parts:
+            raise DataError(f"The state was saved on {parts}, and this loader reads {self._content.parts}.")
         for name in (name for name, value in self._fixed.items() if state[name] != value):
             raise DataError(f"The state was saved with {name} {state[name]}, and this loader has {self._fixed[name]}.")
         self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False

@@ -297,7 +297,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             array for table in tables if isinstance(table, ForeignTable) for array in table.arrays.readable.values()
         )
         borrowed = [path for array in arrays for path in array.files]
-        content = Content([table.file for table in tables], [table.digest for table in tables], borrowed)
+        groups = ("/" + (key or "").strip("/") for _, _, key in self._files)
+        content = Content([table.file for table in tables], [table.digest for table in tables], groups, borrowed)
         selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows, np.int64).data)
         refuse_own_items(self, HDFDataset)
         options |= {"pad": pad, "lengths": lengths, "max_tokens": max_tokens}

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import Subset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
-from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
 
 _FETCH, _SUBSET_FETCH = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
+_ITERABLE_FETCH = _IterableDatasetFetcher.fetch.__code__
 
 
 class Collated:
@@ -62,7 +63,7 @@ def goes_straight_to_default_collate() -> bool:
 def is_in_a_loader() -> bool:
     """Whether a DataLoader is asking, through whatever wraps the dataset."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_code is not _FETCH:
+    while frame is not None and frame.f_code is not _FETCH and frame.f_code is not _ITERABLE_FETCH:
         frame = frame.f_back
     return frame is not None
 

@@ -13,7 +13,15 @@ from h5press.format.records import is_pack
 from h5press.format.types import dtype_name_of, native_numbers
 from h5press.storage.files import Array, FileRef, StrPath
 from h5press.storage.lazy_array import LazyArray
-from h5press.storage.locate import Versions, dataset_keys, natural_key, open_files, split_path, wild_part
+from h5press.storage.locate import (
+    Versions,
+    dataset_keys,
+    natural_key,
+    open_files,
+    refuse_weights,
+    split_path,
+    wild_part,
+)
 
 Paths = StrPath | LazyArray | Sequence[StrPath | LazyArray]
 _MOST_CHANNELS = 4
@@ -90,6 +98,7 @@ def _volumes_in(array: LazyArray, dimensions: int, channel_axis: int | None) -> 
 
 
 def _listed(paths: Paths) -> list[StrPath | LazyArray]:
+    refuse_weights(paths)
     return [paths] if isinstance(paths, str | os.PathLike | LazyArray) else list(paths)
 
 

@@ -73,8 +73,9 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
             raise RecipeError(f"`foreground_threshold` is a share from 0 to 1, not {foreground_threshold}.")
         given = {"image": image_paths, "label": label_paths, "label_aux": label_aux_paths, "mask": mask_paths}
         arrays, files = paired({k: v for k, v in given.items() if v is not None}, version, dimensions, channel_axis)
-        borrowed = [path for found in arrays.values() for stored in found for path in stored.array.files]
-        self._content = Content(files, [open_table(f).digest if is_pack(f) else None for f in files], borrowed)
+        read = [stored.array for found in arrays.values() for stored in found]
+        digests = [open_table(file).digest if is_pack(file) else None for file in files]
+        self._content = Content(files, digests, (a.key for a in read), [path for a in read for path in a.files])
         self._volumes: list[dict[str, Volume]] = []
         for together in zip(*arrays.values()):
             axes = [find_channel_axis(stored, together, dimensions, channel_axis) for stored in together]

@@ -74,7 +74,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         runs = [(array, stretches) for arrays, _ in found for array, stretches in arrays if array.size]
         self._arrays = [array for array, _ in runs]
         borrowed = [path for array in self._arrays for path in array.files]
-        self._content = Content(files, [digest for _, digest in found], borrowed)
+        self._content = Content(files, [digest for _, digest in found], [column], borrowed)
         for array in self._arrays:
             if array.dtype.kind not in "iub":
                 raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")

@@ -4,6 +4,8 @@ libsndfile takes no notice of it: it reads a truncated file without a word, stop
 and guesses an MP3's length from its first frame.
 """
 
+import math
+import re
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -42,6 +44,9 @@ def _sound_chunk(data: bytes) -> tuple[int, int] | None:
     if data[:4] in _AU_HEADERS and len(data) >= 12:
         start, stated = struct.unpack_from(_AU_HEADERS[data[:4]], data, 4)
         return start, stated
+    if data[:7] == b"NIST_1A" and b"shorten" not in data[:1024]:
+        factors = re.findall(rb"(?:sample_count|channel_count|sample_n_bytes) -i ([0-9]{1,18})", data[:1024])
+        return 1024, math.prod(map(int, factors))
     if (chunks := _CONTAINERS.get(data[:4])) is None:
         return None
     position = chunks.first
@@ -81,7 +86,8 @@ def _ogg_links(data: bytes) -> Iterator[tuple[bytes, bool]]:
             del expected[serial]
         if not expected:
             yield data[first:position], is_whole
-            first, is_whole = position, True
+            first = position = max(position, data.find(b"OggS\0\2", position))  # a tag may lie between them
+            is_whole = True
     if expected or data[position : position + 4] == b"OggS":
         yield data[first:], False
 
@@ -171,8 +177,18 @@ def _counted_mp3(data: bytes, found: _Mp3) -> bytes:
     return xing.ljust(_frame_size(header), b"\0") + b"".join(frames)
 
 
+def _unwrapped(data: bytes) -> bytes:
+    """Without a tag before a container, and without a whole WAV around an MP3."""
+    if (first := _after_tags(data, 0)) and data[first : first + 4] in _CONTAINERS:
+        data = data[first:]
+    if data[:4] == b"RIFF" and data[12:16] == b"fmt " and data[20:22] == b"\x55\0" and (chunk := _sound_chunk(data)):
+        return data[chunk[0] : sum(chunk)] if chunk[0] < sum(chunk) <= len(data) else data
+    return data
+
+
 def readable_parts(data: bytes) -> list[bytes]:
     """Files that libsndfile reads to their ends, and that together hold all the sound."""
+    data = _unwrapped(data)
     if data[:4] == b"OggS":
         links = list(_ogg_links(data))
         return [link for at, (link, is_whole) in enumerate(links) if is_whole or not at] or [data]
@@ -183,6 +199,7 @@ def readable_parts(data: bytes) -> list[bytes]:
 
 def check_whole(data: bytes) -> None:
     """Raises DataError if the container shows that some of the sound is missing."""
+    data = _unwrapped(data)
     if chunk := _sound_chunk(data):
         stated, there = chunk[1], max(0, len(data) - chunk[0])
         if there < stated < _UNSTATED:

@@ -32,7 +32,7 @@ SUFFIXES = {
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SAMPLES, _TIFF_EXTRA_SAMPLES, _TIFF_SAMPLE_FORMAT = 258, 262, 277, 338, 339
 _WHITE_IS_ZERO, _RGB, _CMYK = 0, 2, 5
-_ASSOCIATED_ALPHA, _PLAIN_ALPHA = 1, 2
+_ASSOCIATED_ALPHA, _PLAIN_ALPHA, _SIGNED = 1, 2, 2
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -79,8 +79,12 @@ def check_image(data: bytes, mode: str, depth: int | None) -> None:
     with opened(data) as image:
         if image.format == "AVIF" and _is_deep_avif(data) and (depth != 8 or mode == "mask"):
             raise DataError("an AVIF with more than 8 bits cannot be read in full. Pass depth=8, or save it as PNG")
+        if image.format == "BMP" and _is_misread_bmp(image, data):
+            raise DataError("a gray BMP with a short palette would be misread. Save it as PNG")
         if image.format != "TIFF" or mode in ("native", "mask"):
             return
+        if _SIGNED in image.tag_v2.get(_TIFF_SAMPLE_FORMAT, ()):
+            raise DataError("its pixels are signed, which has no agreed scale. Pass mode=native, and no depth")
         if _has_other_bands(image):
             raise DataError("it has bands that are neither colour nor transparency. Pass mode=native to keep them")
         is_premultiplied = _ASSOCIATED_ALPHA in image.tag_v2.get(_TIFF_EXTRA_SAMPLES, ())
@@ -93,6 +97,12 @@ def check_image(data: bytes, mode: str, depth: int | None) -> None:
 def _is_deep_avif(data: bytes) -> bool:
     at = data.find(b"av1C")
     return at >= 0 and bool(int.from_bytes(data[at + 6 : at + 7]) & 0x40)
+
+
+def _is_misread_bmp(bmp: Any, data: bytes) -> bool:
+    """Pillow takes the bits of a pixel from the palette, where that is gray, and not from the header."""
+    bits = data[24 if data[14] == 12 else 28]
+    return bmp.tile[0].codec_name == "raw" and {"1": 1, "L": 8}.get(bmp.mode, bits) != bits
 
 
 def _has_other_bands(tiff: Any) -> bool:
@@ -159,7 +169,7 @@ def image_shape(data: bytes, tag: str) -> tuple[int, ...]:
 
 def _is_beyond_pillow(image: Any, data: bytes, mode: str) -> bool:
     if image.format == "TIFF" and mode in ("native", "mask"):
-        return _bits(image, data) > 8 or _has_other_bands(image) or 2 in image.tag_v2.get(_TIFF_SAMPLE_FORMAT, ())
+        return _bits(image, data) > 8 or _has_other_bands(image) or _SIGNED in image.tag_v2.get(_TIFF_SAMPLE_FORMAT, ())
     return _bits(image, data) > 8
 
 
@@ -176,12 +186,12 @@ def _bits(image: Any, data: bytes) -> int:
 
 def stretch_of_values(image: Any, data: bytes) -> tuple[float, bool]:
     """The factor by which decoding multiplies a gray image's stored values, and whether it inverts them."""
-    if image.format == "PPM" and image.mode in ("L", "I") and not isinstance(image.tile[0].args, str):
-        return (255 if image.mode == "L" else 65535) / image.tile[0].args[-1], False
-    if image.mode != "L" or image.format not in ("PNG", "TIFF") or _is_beyond_pillow(image, data, "mask"):
+    if image.format == "PPM" and image.mode in ("L", "RGB", "I") and not isinstance(image.tile[0].args, str):
+        return (65535 if image.mode == "I" else 255) / image.tile[0].args[-1], False
+    if image.mode not in ("L", "1") or image.format not in ("PNG", "TIFF") or _is_beyond_pillow(image, data, "mask"):
         return 1, False
     is_inverted = image.format == "TIFF" and image.tag_v2.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO
-    return 255 / (2 ** _bits(image, data) - 1), is_inverted
+    return 1 if image.mode == "1" else 255 / (2 ** _bits(image, data) - 1), is_inverted
 
 
 def orientation(image: Image.Image) -> int:

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Collection
+from decimal import Decimal
 from pathlib import Path
 
 import h5py
@@ -10,6 +11,7 @@ import h5py
 from h5press.errors import DataError, RecipeError
 from h5press.format.opening import open_pack
 from h5press.recipe import Recipe
+from h5press.sources.csv_types import MISSING
 from h5press.storage.files import without_version
 
 UNLABELLED = "-1"
@@ -45,11 +47,20 @@ def number_labels(
             label: label if label in listed else class_name(stored[numbers[label]]) for label in found - {UNLABELLED}
         }
     else:
-        is_a_class = UNLABELLED in listed if listed is not None else not _means_no_class(found)
-        names = {label: label for label in found if label != UNLABELLED or is_a_class}
+        names = _as_whole_numbers(found) if listed is None or not found <= set(listed) else {n: n for n in found}
+        is_a_class = UNLABELLED in listed if listed is not None else not _means_no_class(set(names.values()))
+        names = {label: name for label, name in names.items() if name != UNLABELLED or is_a_class}
     classes = number_classes(set(names.values()), recipe, column)
     places = {name: number for number, name in enumerate(classes)}
     return classes, {label: places[name] for label, name in names.items()}
+
+
+def _as_whole_numbers(found: set[str]) -> dict[str, str]:
+    """Among numbers, NA is no class, and pandas writes 1 as 1.0 where a column has such gaps."""
+    present = found - MISSING - {"nan", "NaN"}
+    if present and all(re.fullmatch(r"-?[0-9]+(\.0+)?", label) for label in present):
+        return {label: label.partition(".")[0] for label in present}
+    return {label: label for label in found}
 
 
 def _means_no_class(found: set[str]) -> bool:
@@ -68,8 +79,8 @@ def number_classes(found: Collection[str], recipe: Recipe, column: str) -> list[
                     f"The classes {spellings[name.casefold()]!r} and {name!r} differ only in letter case. "
                     "Spell them alike or, if they are two classes, list all classes with `classes`."
                 )
-        by_value = all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in found)
-        return sorted(sorted(found), key=int) if by_value else sorted(found)
+        by_value = all(re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]+)?", name) for name in found)
+        return sorted(sorted(found), key=Decimal) if by_value else sorted(found)
     if len(set(classes)) < len(classes):
         raise RecipeError(f"`classes` lists {next(name for name in classes if classes.count(name) > 1)!r} twice.")
     if unknown := sorted(set(found) - set(classes)):

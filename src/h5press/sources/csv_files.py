@@ -37,13 +37,17 @@ def _are_numbers(record: list[str]) -> bool:
     return all(is_number(cell) for cell in record if cell.strip())
 
 
+def _is_gap(cell: str) -> bool:
+    return cell in MISSING or cell == "?" or bool(SPREADSHEET_ERROR.fullmatch(cell))
+
+
 def _names_over_values(first: list[str], rest: list[list[str]]) -> list[bool]:
     """For each column of numbers, dates or files below `first`: whether its first cell is unlike the others."""
     evidence = []
     for position, cell in enumerate(first):
-        below = {row[position].strip() for row in rest if len(row) == len(first) and row != first} - MISSING
-        below = {found for found in below if not SPREADSHEET_ERROR.fullmatch(found)}
-        if cell.strip() not in MISSING and below and all(map(is_value, below)):
+        below = {row[position].strip() for row in rest if len(row) == len(first) and row != first}
+        below = {found for found in below if not _is_gap(found)}
+        if not _is_gap(cell.strip()) and below and all(map(is_value, below)):
             evidence.append(not is_value(cell))
         elif _is_one_series({cell.strip(), *below}) or (cell.startswith('"') and " " in cell):
             evidence.append(False)

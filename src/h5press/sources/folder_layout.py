@@ -1,5 +1,6 @@
 """What the folders above some files mean. A level is a class only when nothing else explains it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -13,7 +14,10 @@ _WRAPPERS = _MEDIA | {"data", "dataset", "files", "unknown", "unlabeled", "unlab
 _COUNTERPARTS = {
     *("mask", "masks", "label", "labels", "annotations", "gt", "truth", "groundtruth", "target", "targets"),
     *("seg", "segmentation", "segmentations", "segmentationclass", "depth", "noisy", "lr"),
+    *("low", "blur", "hazy", "segmented", "trimaps"),
 }
+_SHARD = re.compile(r"(?i)(fold|part|shard|batch|chunk|split)[-_ ]?[0-9]+")
+_MANY = 10  # Among this many folders, a name such as `ski_mask` or `audio` is a class like the others.
 _IF_CLASSES = "If they are classes, list them with `classes`."
 
 
@@ -66,6 +70,30 @@ def _role(name: str) -> str:
     return "".join(words) if "".join(words) in _MEDIA | _COUNTERPARTS else "".join(words[-1:])
 
 
+def _are_named_after(stems: set[str], others: set[str]) -> bool:
+    """Most of them, as they are or with an ending such as `_mask`."""
+    return 2 * sum(stem in others or re.sub("[-_][^-_/]+$", "", stem) in others for stem in stems) > len(stems)
+
+
+def _doubt_about_classes(node: _Node) -> str | None:
+    """What else its folders could be."""
+    names, insides = list(node.children), {frozenset(child.children) for child in node.children.values()}
+    if len(names) > 1 and all(map(_SHARD.fullmatch, names)):
+        return "parts of one dataset"
+    if not 1 < len(names) < _MANY:
+        return None
+    like_splits = [
+        set(words_of(name)) - {split_word(name)} for name in names if split_word(name) not in (None, "valid")
+    ]
+    are_a_series = len(like_splits) == len(names) or (len(like_splits) > 1 and set.intersection(*like_splits))
+    if are_a_series or any(is_plainly_a_split(name) and split_word(name) == "test" for name in names):
+        return "splits, or have splits among them"
+    shared = insides.pop() if len(insides) == 1 else ()
+    if len(shared) > 1 and not as_splits(shared):
+        return f"groups of classes such as {min(shared)!r}"
+    return None
+
+
 class Layout:
     """`places` has each folder that is packed. A file that lies beside classes or splits belongs to none of them.
 
@@ -73,13 +101,15 @@ class Layout:
     """
 
     def __init__(self, where: str, packed: dict[str, list[str]], other_folders: set[str], listed: set[str]) -> None:
-        self._where, self._listed = where, listed
+        self._where, self._listed, self._wrappers = where, listed, set(_WRAPPERS)
         self.places: dict[str, Place] = {}
         root = _tree(packed, other_folders)
         for node in root.below():
             self._refuse_pairs(node)
         top = self._inside_wrappers(root)
         splits = self._splits_in(top)
+        for name in splits:  # a folder that wraps classes in one split wraps unlabelled files in another
+            self._wrappers |= set(self._inside_wrappers(top.children[name], in_split=True).path.lower().split("/"))
         for name, split in splits.items():
             self._read_classes(self._inside_wrappers(top.children[name], in_split=True), split)
         if not splits:
@@ -98,14 +128,14 @@ class Layout:
         return DataError(f"{self._where}/{node.path} {cause}")
 
     def _refuse_pairs(self, node: _Node) -> None:
-        if self._are_listed(node) or len(node.children) + len(node.others) < 2:
+        if self._are_listed(node) or not 2 <= len(node.children) + len(node.others) < _MANY:
             return
         roles = {name: _role(name) for name in (*node.children, *sorted(node.others))}
         media = next((name for name in node.children if roles[name] in _MEDIA), None)
         for name in (name for name, role in roles.items() if role in _COUNTERPARTS):
-            own = node.children[name].stems() if name in node.children and len(roles) < 10 else set()
-            siblings = [other for other in node.children if other != name and own]
-            alike = (other for other in siblings if 2 * len(own & node.children[other].stems()) > len(own))
+            own = node.children[name].stems() if name in node.children else set()
+            siblings = [other for other in node.children if roles[other] != roles[name] and own]
+            alike = (other for other in siblings if _are_named_after(own, node.children[other].stems()))
             if partner := media or next(alike, None):
                 raise self._refusal(
                     node,
@@ -120,7 +150,7 @@ class Layout:
             if not in_split and is_plainly_a_split(name) and not as_splits(child.children):
                 break
             holds_classes = len(child.children) > 1 or (not in_split and bool(child.children))
-            is_named_so = name.lower() in _WRAPPERS or (in_split and split_word(name))
+            is_named_so = name.lower() in self._wrappers or (in_split and split_word(name))
             if not is_named_so and not (holds_classes and 2 * len(child.files) < child.count):
                 break
             node = child
@@ -144,8 +174,14 @@ class Layout:
         if not node.children:
             self.places[node.path] = Place(split, None)
         is_doubted, has_splits = not self._are_listed(node), bool(split and as_splits(node.children))
+        if is_doubted and (doubt := _doubt_about_classes(node)):
+            raise self._refusal(
+                node,
+                f"has the folders {', '.join(list(node.children)[:_MANY])}, which could be {doubt}. Pack one of them, "
+                f"or list the files in a table. {_IF_CLASSES}",
+            )
         for name, child in node.children.items():
-            if is_doubted and (name.lower() in _MEDIA or has_splits):
+            if is_doubted and (has_splits or (name.lower() in _MEDIA and len(node.children) < _MANY)):
                 raise self._refusal(node, f"has a folder {name!r}, which is no name for a class. {_IF_CLASSES}")
             inner = {} if split or not all(map(is_plainly_a_split, child.children)) else as_splits(child.children)
             for part, own in [(child.children[key], value) for key, value in inner.items()] or [(child, split or "")]:

@@ -1,6 +1,7 @@
 """More columns for a folder's files, from a `metadata.csv` or `metadata.jsonl` beside them, as Hugging Face has it."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ def is_metadata(path: str) -> bool:
     if not path.lower().endswith(("/metadata.csv", "/metadata.jsonl")):
         return False
     with open(path, "rb") as file:
-        return _FILE_NAME.encode() in file.read(1 << 20).lower().replace(b"\0", b"")
+        return bool(re.search(rb"\bfile_name\b", file.read(1 << 20).lower().replace(b"\0", b"")))
 
 
 class Metadata:

@@ -14,6 +14,7 @@ from h5press.sources.classes import listed_classes, number_classes
 from h5press.sources.folder_layout import Layout
 from h5press.sources.folder_metadata import Metadata, is_metadata
 from h5press.sources.media import MediaSource, read_file
+from h5press.sources.table_files import STRETCH_COLUMNS, find_column
 from h5press.storage.files import Array
 
 _KINDS = {
@@ -104,10 +105,16 @@ class Folder(MediaSource):
 
     def loaded(self, index: int) -> dict[str, Any]:
         path = self._paths[index]
-        value, rate = self.load(self._kind, read_file(f"{self._root}/{path}"))
+        rate: int | None
+        cells = self.metadata.cells(index) if self.metadata else {}
+        stretch = [cells[found] for name in STRETCH_COLUMNS if cells and (found := find_column(name, list(cells)))]
+        if self._kind == "audio" and len(stretch) == len(STRETCH_COLUMNS) and stretch != [None, None]:
+            value, rate = self.load_stretch(f"{self._root}/{path}", *stretch)
+        else:
+            value, rate = self.load(self._kind, read_file(f"{self._root}/{path}"))
         row = {self._column: value, **({"sample_rate": rate} if rate else {})}
         row = {**row, **self._places[_folder_of(path)], "path": path}
-        return {**row, **self.metadata.cells(index), **row} if self.metadata else row
+        return {**row, **cells, **row} if cells else row
 
     def locate(self, index: int) -> str:
         return f"{shown_path(f'{self._root}/{self._paths[index]}')} (row {index})"

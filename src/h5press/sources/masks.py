@@ -19,8 +19,9 @@ def plain_mask(data: bytes, photos: Sequence[bytes]) -> bytes:
         factor, is_inverted = stretch_of_values(image, data)
         if decoded.ndim == 3:
             indices = _only_channel(decoded, image.mode)
+        brightest = 1 if image.mode == "1" else 255
     if factor != 1 or is_inverted:
-        indices = np.rint((255 - indices if is_inverted else indices) / factor).astype(indices.dtype)
+        indices = np.rint((brightest - indices if is_inverted else indices) / factor).astype(indices.dtype)
     if photos:
         indices = _lined_up(indices, upright_size(data)[2], list(map(upright_size, photos)))
     if indices is decoded:

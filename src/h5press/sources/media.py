@@ -69,7 +69,7 @@ class MediaSource(Source):
         from h5press.format.audio import Stretch, decode_stretch, seek_stretch
 
         try:
-            stretch = Stretch(float(offset), None if duration is None else float(duration))
+            stretch = Stretch(float(offset or 0), None if duration is None else float(duration))
             round(stretch.offset + (stretch.duration or 0))  # which refuses NaN and infinity
         except (ValueError, TypeError, OverflowError):
             raise DataError(f"offset {offset!r} and duration {duration!r} must be numbers of seconds") from None

@@ -5,11 +5,15 @@ from collections.abc import Collection
 
 TRAINING = ("train", "training")
 _SPLITS = {*TRAINING, "val", "valid", "validation", "dev", "test", "testing", "eval", "trainval"}
+_SPLITS |= {"development", "evaluation", "holdout", "query"}
 _FILLERS = {"set", "sets", "data", "dataset", "split", "images", "imgs", "audio", "files", "of"}
+_BETWEEN_WORDS = re.compile(
+    r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})|(?i:(?<=train)|(?<=test)|(?<=val))(?=(?:set|data)(?![a-z]))"
+)
 
 
 def words_of(name: str) -> list[str]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=train)|(?<=test)|(?<=val))(?=set$|data$)", " ", name)
+    spaced = _BETWEEN_WORDS.sub(" ", name)
     return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
 
 

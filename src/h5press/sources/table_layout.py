@@ -1,6 +1,7 @@
 """Which files of a folder make one table, and the columns that their paths stand for."""
 
 import re
+from itertools import pairwise
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,6 +9,7 @@ from h5press.errors import DataError
 from h5press.sources.split_names import is_plainly_a_split, split_word, words_of
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_SUFFIX = re.compile(r"(?i)\.\w+(\.gz|\.zst)?$")
 _VERSIONED = re.compile(r"(^|/)(_delta_log/|metadata/[^/]*\.metadata\.json$)")
 
 
@@ -41,11 +43,13 @@ def _typed(texts: list[str]) -> list[Any]:
 
 def _naming_part(path: str) -> str:
     """The path up to the name that has a split in it, without the numbers and hashes that tell shards apart."""
-    parts = [part for part in re.sub(r"(\.\w+){1,2}$", "", path).split("/") if "=" not in part]
+    parts = [part for part in _SUFFIX.sub("", path).split("/") if "=" not in part]
     for at, part in enumerate(parts):
         if split_word(part):
             words = words_of(re.sub("[0-9a-f]{8,}", "", part))
-            return "/".join([*parts[:at], "_".join(word for word in words if not word.isdigit())])
+            return "/".join(
+                [*parts[:at], "_".join(b for a, b in pairwise(["", *words]) if a == "fold" or not b.isdigit())]
+            )
     return ""
 
 

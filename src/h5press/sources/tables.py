@@ -21,7 +21,7 @@ from h5press.format.structure import Structure
 from h5press.format.values import dumps, whole
 from h5press.recipe import Recipe, suggest
 from h5press.sources.base import Inputs, hash_texts, identities_of, numbered_repeats, shown_path
-from h5press.sources.classes import UNLABELLED, class_name, number_labels
+from h5press.sources.classes import class_name, number_labels
 from h5press.sources.coordinates import refuse_coordinates
 from h5press.sources.media import MediaSource, read_file
 from h5press.sources.table_files import (
@@ -64,8 +64,9 @@ class TableSource(MediaSource):
         for name, found in labels.items():
             self.classes[name], numbers = number_labels(set(found) - {""}, recipe, name, stored_classes.get(name))
             self._numbers[name] = numbers
-            if UNLABELLED not in numbers and (count := found.count(UNLABELLED)):
-                self.notes.append(f"{count:,} rows have -1 as {name!r}, which means no class. They get None.")
+            for label in sorted(set(found) - {"", *numbers}):
+                count = found.count(label)
+                self.notes.append(f"{count:,} rows have {label} as {name!r}, which means no class. They get None.")
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
         self._inputs: Inputs | None = Inputs(numbered_repeats(keys), facts)
         if recipe.size:
@@ -205,7 +206,7 @@ class TableSource(MediaSource):
         if path is None and not isinstance(data, bytes):
             raise DataError(f"column {name!r} names no file: it holds {cell!r:.60}")
         try:
-            if kind == "audio" and stretch and stretch[0] is not None:
+            if kind == "audio" and stretch and stretch != (None, None):
                 return self.load_stretch(path or data, *stretch)
             data = data if path is None else read_file(path)
             photos += [data] * (kind == "image")

@@ -50,10 +50,14 @@ def wild_part(pattern: str, match: str) -> str:
     return match.removeprefix(folder + fixed[0]).removesuffix(fixed[-1]).strip("/").replace("/", "_")
 
 
-def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
-    """One path or several, any of which may be a glob."""
+def refuse_weights(paths: object) -> None:
     if isinstance(paths, Mapping):
         raise RecipeError("Give the files as a list. They are joined as they are, and cannot be given weights.")
+
+
+def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
+    """One path or several, any of which may be a glob."""
+    refuse_weights(paths)
     paths = sorted(map(os.fspath, paths)) if isinstance(paths, set | frozenset) else paths
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     return [found for path in given for found in ([] if os.path.exists(path) else expand_glob(path)) or [path]]
