@@ -1,6 +1,7 @@
 """Whatever a transform depends on is an input, and one that keeps state gives what one process would."""
 
 import collections
+import datetime
 import functools
 import itertools
 import logging
@@ -17,6 +18,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import pydantic_settings
 import pytest
 import torch
 from helpers import pack, run_json, save_image, update
@@ -156,6 +158,8 @@ def test_a_cached_file_is_an_input_of_all_the_rows_that_name_it(notes):
         lambda n: os.path.exists(f"notes/{n}.skip"),
         lambda n: f"{n}.skip" in os.listdir("notes"),
         lambda n: any(Path("notes").glob(f"{n}.s*")),
+        lambda n: os.access(f"notes/{n}.skip", os.R_OK),
+        lambda n: os.path.lexists(f"notes/{n}.skip"),
     ],
 )
 def test_a_file_that_it_looked_for_and_that_appears(table, notes, look):
@@ -448,3 +452,111 @@ def test_a_reader_stays_on_a_version_that_is_overwritten():
     reader.close()
     pack([3]).close()
     assert os.listdir() == ["out.h5"]
+
+
+def test_a_folder_that_it_looked_for_and_that_appears(table, notes):
+    update(table, transform=lambda row: os.path.isdir(f"notes/{row['n']}"))
+    Path("notes/77").mkdir()
+    assert update(table, transform=lambda row: os.path.isdir(f"notes/{row['n']}"))[77] is True
+
+
+REACHING = {
+    "import": "def f(row):\n    from reached import call\n    return call(row)",
+    "attribute": "import reached\nheld = [reached]\ndef f(row):\n    return held[0].call(row)",
+    "getattr": "import reached\ndef f(row):\n    return getattr(reached, 'call')(row)",
+    "globals": "from reached import call\ndef f(row):\n    return globals()['call'](row)",
+}
+
+
+@pytest.mark.parametrize("way", REACHING)
+def test_a_helpers_state_is_seen_however_it_is_reached(table, way):
+    sys.modules.pop("reached", None)
+    Path("reached.py").write_text("seen = set()\ndef call(row):\n    seen.add(row['n'])\n    return len(seen)")
+    Path("steps.py").write_text(REACHING[way])
+    assert list(pack(table, transform="steps.py:f", num_workers=2)) == list(range(1, 201))
+
+
+@pytest.mark.parametrize("maxsize", [None, 4])
+def test_what_a_cache_already_holds_is_an_input(table, notes, maxsize):
+    def run():
+        read = functools.lru_cache(maxsize)(lambda n: Path(f"notes/{n}.txt").read_text())
+        assert read(77)
+        return update(table, transform=lambda row: read(77) if row["n"] == 77 else "")
+
+    run()
+    assert counts(run()) == (0, 200)
+    Path("notes/77.txt").write_text("new")
+    assert run()[77] == "new"
+
+
+def in_a_cache():
+    vocab = functools.cache(lambda: {})
+    return lambda row: vocab().setdefault(row["n"], len(vocab()))
+
+
+def from_the_first_day():
+    days = {}
+
+    def since(row):
+        day = datetime.date.fromordinal(row["n"] + 1)
+        return (day - days.setdefault("first", day)).days
+
+    return since
+
+
+def from_the_first_row_beside_a_file():
+    first = None
+
+    def since(row):
+        nonlocal first
+        first = row["n"] if first is None else first
+        return row["n"] - first + len(Path("notes/0.txt").read_text()) - 3
+
+    return since
+
+
+@pytest.mark.parametrize("make", [in_a_cache, from_the_first_day, from_the_first_row_beside_a_file])
+def test_state_that_looks_like_something_loaded(table, notes, make):
+    assert list(pack(table, transform=make(), num_workers=2)) == list(range(200))
+
+
+def test_a_flag_that_is_cleared_again_is_state(table):
+    is_private = False
+
+    def redact(row):
+        nonlocal is_private
+        is_private ^= row["n"] in (100, 103)
+        return "" if is_private else row["note"]
+
+    update(table, transform=redact)
+    Path(table).write_text(Path(table).read_text().replace("notes/101.txt", "secret"))
+    assert update(table, transform=redact)[101] == ""
+
+
+def test_settings_from_defaults_and_the_environment(table, monkeypatch):
+    def run(default):
+        class Settings(pydantic_settings.BaseSettings):
+            marked_row: int = default
+
+        return update(table, transform=lambda row: row["n"] in (77, 78, 79) and row["n"] == Settings().marked_row)
+
+    monkeypatch.setenv("MARKED_ROW", "77")
+    assert run(0)[77]
+    monkeypatch.delenv("MARKED_ROW")
+    assert not run(0)[77] and run(78)[78] and run(79)[79]
+
+
+def test_files_named_in_a_uri_or_to_a_shell(table, notes):
+    def read(row):
+        if row["n"] != 77:
+            return ""
+        count = sqlite3.connect("file:x.db?mode=ro", uri=True).execute("select count(*) from t").fetchone()[0]
+        return subprocess.check_output("cat <notes/5.txt", shell=True, text=True) * count
+
+    database = sqlite3.connect("x.db")
+    database.executescript("create table t(n); insert into t values (1)")
+    update(table, transform=read)
+    database.executescript("insert into t values (2)")
+    assert update(table, transform=read)[77] == "oldold"
+    Path("notes/5.txt").write_text("new")
+    assert update(table, transform=read)[77] == "newnew"

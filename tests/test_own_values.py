@@ -149,3 +149,14 @@ def test_a_transform_over_a_pack_keeps_the_bytes_that_it_passes_on(photos, wrap,
     pack(photos, "first.h5")
     ds = pack(HDFDataset("first.h5") if opened else "first.h5", transform=wrap)
     assert ds.digest == direct.digest and ": image" in repr(ds)
+
+
+def test_an_image_that_is_not_loaded_yet_is_copied_too():
+    Image.new("RGB", (8, 8)).save("a.png")
+    image = Image.open("a.png")
+
+    def halve(row):
+        row["image"].thumbnail((row["image"].width // 2,) * 2)
+        return row["image"].width
+
+    assert (list(pack([{"image": image}] * 3, transform=halve)), image.width) == ([4, 4, 4], 8)

@@ -231,3 +231,15 @@ def test_a_released_pack_keeps_its_sides_or_stops_with_the_line_that_does(name):
         options = options | advice_of(name, **options)
         assert name != "texts" or options["key"] == "path"
     assert update(name, **options).digest == digest and update(name, **options).summary.evaluated == 0
+
+
+def test_the_width_of_integers_does_not_decide_a_side():
+    narrow, wide = (pack([{"x": np.arange(n, dtype=kind)} for n in range(1, 300)], **VAL)["split"] for kind in "iq")
+    assert narrow == wide
+
+
+def test_a_value_that_a_new_row_shares_by_chance_does_not_stop_an_update():
+    prices = np.random.default_rng(0).integers(6000, size=2500).tolist()
+    for first in (0, 500):
+        ds = update(write_table({"id": n, "cents": prices[n]} for n in range(first, first + 2000)), **VAL)
+    assert ds[0, "id"] == 500

@@ -17,7 +17,7 @@ _AS_THEY_ARE = frozenset({str, int, bytes, type(None)})
 
 
 def content_hash(item: Any) -> int:
-    """The same for a tensor and an array, for 1 and 1.0, and for any order of keys."""
+    """The same for a tensor and an array, for 1 and 1.0, for integers of any width, and for any order of keys."""
     return xxh3_64_intdigest(ascii(_plain(item, 0)).encode())
 
 
@@ -45,12 +45,18 @@ def _plain(value: Any, depth: int) -> Any:
     except DataError:
         typed = None
     if typed is not None and (typed.type.leaf != "nested" or not isinstance(value, list)):
-        return typed.array.shape, xxh3_64_intdigest(typed.array.tobytes())
+        return typed.array.shape, xxh3_64_intdigest(_narrowest(typed.array).tobytes())
     if isinstance(value, list | tuple) or hasattr(value, "tolist"):
         return [_plain(item, depth + 1) for item in (value.tolist() if hasattr(value, "tolist") else value)]
     if not getattr(value, "__dict__", None):
         raise _unknown(value)
     return _plain(vars(value), depth + 1)
+
+
+def _narrowest(array: Any) -> Any:
+    if array.dtype.kind not in "iu" or array.itemsize == 1 or not array.size:
+        return array
+    return array.astype(np.result_type(np.min_scalar_type(array.min()), np.min_scalar_type(array.max())))
 
 
 def _unknown(value: Any) -> RecipeError:

@@ -1,13 +1,17 @@
 """Fingerprints of code and of the values that it reaches. They hold no addresses, so a new process gets the same."""
 
 import copyreg
-import dis
+import datetime
+import gc
+import numbers
 import os
+import sys
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, MappingView
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterator, MappingView
+from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -16,11 +20,14 @@ from xxhash import xxh3_128
 
 from h5press.format.values import is_tensor, tensor_view
 from h5press.packing.dependencies import handles
+from h5press.packing.dependencies.bytecode import references_of
 from h5press.packing.dependencies.modules import absolute_name, describe_modules, is_own_module
 from h5press.packing.dependencies.stateless import is_vouched_for
 
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), type(...)})
-_DATA = (list, dict, set, frozenset, np.ndarray, np.generic, np.dtype, bytearray)
+_SINGLE_VALUES = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelta, np.generic)
+_DATA = (list, dict, set, frozenset, np.ndarray, np.dtype, bytearray, datetime.tzinfo, *_SINGLE_VALUES)
+_MOST_WATCHED_CACHE_ENTRIES = 16
 _MOST_NAMING_VALUES = 1000
 _MOST_WATCHED_VALUES = 1 << 16
 _MACHINERY = ("__", "_abc")
@@ -31,38 +38,21 @@ class _Named(NamedTuple):
 
     name: str
     value: Any
+    read: Callable[[], Any] | None = None
 
 
-class _Code(NamedTuple):
-    """What a function's instructions refer to. An import is a name, a level and a member."""
-
-    variables: list[str]
-    attributes: list[str]
-    imports: list[tuple[str, int, str]]
+def _member(holder: dict[str, Any], key: str, prefix: str = "") -> _Named:
+    return _Named(prefix + key, holder[key], partial(holder.get, key))
 
 
-@lru_cache(4096)
-def _read_code(code: types.CodeType) -> _Code:
-    steps = [step for nested in _nested_code(code) for step in dis.get_instructions(nested)]
-    steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
-    imports: list[tuple[str, int, str]] = []
-    for at, step in enumerate(steps):
-        if step.opname == "IMPORT_NAME":
-            imports.append((step.argval, steps[at - 2].argval, ""))
-        elif step.opname == "IMPORT_FROM":
-            imports.append((*imports[-1][:2], step.argval))
-
-    def named_by(*operations: str) -> list[str]:
-        return sorted({step.argval for step in steps if step.opname in operations and step.argval[:2] != "__"})
-
-    return _Code(named_by("LOAD_GLOBAL", "LOAD_NAME"), named_by("LOAD_ATTR", "LOAD_METHOD"), imports)
-
-
-def _nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested_code(constant)
+def _cached_values(function: Any) -> list[Any]:
+    """`functools` shows them to nobody but the garbage collector. With a `maxsize`, each follows its key."""
+    held = gc.get_referents(function)
+    cache = next(found for found in reversed(held) if type(found) is dict and found is not vars(function))
+    if function.cache_info().maxsize is None:
+        return list(cache.values())
+    keys = set(map(id, cache))
+    return [value for key, value in pairwise(held) if id(key) in keys]
 
 
 class Walk:
@@ -78,6 +68,9 @@ class Walk:
         self.streams: dict[str, str] = {}
         """The variables that hold something whose every use changes it, with its type."""
         self.holding_objects: set[str] = set()
+        self.holding_one_value: set[str] = set()
+        self.cached: list[tuple[str, Any]] = []
+        """The containers that small caches hold, each under its cache's name."""
         self.texts: set[str] = set()
         """What could be the name of a file or of an environment variable."""
         self.code_folders: set[str] = set()
@@ -87,6 +80,12 @@ class Walk:
         self._modules: dict[str, bool] = {}
         self._visited: dict[int, tuple[str, int, Any]] = {}
         self._counts: dict[str, int] = defaultdict(int)
+        self._scopes: dict[str, dict[str, Any]] = {}
+        self._attributes: set[str] = set()
+        self._members: set[tuple[str, str]] = set()
+        self._assigned: set[str] = set()
+        self._plain: list[_Named] = []
+        self._looks_up_names = False
         self._vouched: list[tuple[str, Any]] | None = []
         self._add_all([("the transform", value)])
         self.variables = {name: hasher.hexdigest() for name, hasher in self._by_variable.items()}
@@ -96,10 +95,21 @@ class Walk:
         self.has_cache |= bool(vouched)
         self._add_all(vouched[::-1] if whole else [])
 
+    @property
+    def own_digest(self) -> str:
+        """Without the modules."""
+        return self._hasher.hexdigest()
+
     @cached_property
     def digest(self) -> str:
         self._hasher.update(f"{describe_modules(self._modules)!a};".encode())
         return self._hasher.hexdigest()
+
+    @property
+    def flags(self) -> list[tuple[Callable[[], Any], Any]]:
+        """How to read each plain variable that the code assigns to, and what it holds now."""
+        assigned = (named for named in self._plain if named.name.rpartition(".")[2] in self._assigned)
+        return [(named.read, named.value) for named in assigned if named.read]
 
     def _text(self, name: str, value: Any) -> None:
         data = xxh3_128(value).digest() if type(value) is bytes and len(value) > 4096 else f"{value!a};".encode()
@@ -112,19 +122,44 @@ class Walk:
         return self._modules[module]
 
     def _add_all(self, waiting: list[tuple[str, Any]]) -> None:
-        while waiting:
+        while waiting or (waiting := self._new_members()):
             name, value = waiting.pop()
             try:
                 waiting += self._add(name, value)
             except Exception:  # an object can do anything when it is looked at
                 self.unreadable.setdefault(name, type(value).__name__)
 
+    def _new_members(self) -> list[tuple[str, Any]]:
+        """What runs is a helper module as it is in memory. Any member that the code names may be taken from it."""
+        names = self._attributes | self.texts if self._looks_up_names else self._attributes
+        found = {(module, name) for module, scope in self._scopes.items() for name in names if name in scope}
+        new = sorted(pair for pair in found - self._members if pair[1][:2] != "__")
+        self._members |= found
+        return [("the modules", _member(self._scopes[module], name, f"{module}.")) for module, name in new]
+
+    def _note_module(self, name: str, module: Any) -> bool:
+        if self._is_own(name) and module is not None:
+            self._scopes[name] = vars(module)
+        return self._is_own(name)
+
+    def _note_cached(self, name: str, values: list[Any]) -> None:
+        """A cache may fill as rows pass. But what it holds at the start is an input, and must not change."""
+        self.has_cache = True
+        if len(values) <= _MOST_WATCHED_CACHE_ENTRIES and self._vouched is not None:
+            self.cached += [(name, value) for value in values if isinstance(value, list | dict | set)]
+        if self._vouched is not None and values:
+            self._vouched.append((name, tuple(values)))
+
     def _add(self, name: str, value: Any) -> list[tuple[str, Any]]:
         """Returns its parts, the last one first."""
         kind = type(value)
         if kind is _Named:
             self._text(name, value.name)
-            return [value]
+            if type(value.value) in _ATOMS:
+                self._plain.append(value)
+            if isinstance(value.value, _SINGLE_VALUES) and not isinstance(value.value, bool):
+                self.holding_one_value.add(value.name)
+            return [value[:2]]
         if kind in _ATOMS or issubclass(kind, PurePath):
             self._text(name, plain := value if kind in _ATOMS else str(value))
             self._note_texts([plain])
@@ -162,7 +197,7 @@ class Walk:
             return self._array_parts(value)
         if is_tensor(value):
             return self._tensor_parts(value)
-        if not isinstance(value, _DATA):
+        if not issubclass(value if isinstance(value, type) else kind, _DATA):
             self.holding_objects.add(name)
         if (parts := self._code_parts(value)) is not None:
             return parts
@@ -192,7 +227,7 @@ class Walk:
 
     def _code_parts(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
-            return value.__name__, self._is_own(value.__name__)
+            return value.__name__, self._note_module(value.__name__, value)
         if isinstance(value, types.CodeType):
             return value.co_code, value.co_consts, value.co_names
         if isinstance(value, types.FunctionType):
@@ -202,7 +237,9 @@ class Walk:
                 return (value.__qualname__,)
             members = sorted(vars(value).items())
             kept = ((key, member) for key, member in members if callable(member) or not key.startswith(_MACHINERY))
-            return value.__qualname__, value.__bases__, *(_Named(f"{value.__name__}.{k}", v) for k, v in kept)
+            fields = vars(value).get("__pydantic_fields__", {}).items()
+            defaults = tuple((key, field.default, field.default_factory) for key, field in fields)
+            return value.__qualname__, value.__bases__, defaults, *(_Named(f"{value.__name__}.{k}", v) for k, v in kept)
         if isinstance(value, staticmethod | classmethod):
             return (value.__func__,)
         if isinstance(value, property | cached_property):
@@ -214,7 +251,9 @@ class Walk:
         if isinstance(value, weakref.ref):
             return (value(),)
         if hasattr(type(value), "cache_info") and hasattr(value, "__wrapped__"):
-            self.has_cache = True
+            is_wanted = self._is_whole or value.cache_info().currsize <= _MOST_WATCHED_CACHE_ENTRIES
+            is_own = type(value).__module__ == "functools" and self._is_own(value.__module__ or "__main__")
+            self._note_cached(f"{value.__name__}()", _cached_values(value) if is_wanted and is_own else [])
             return (value.__wrapped__,)
         return None
 
@@ -222,27 +261,26 @@ class Walk:
         code, scope, cells = function.__code__, function.__globals__, []
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             try:
-                cells.append(_Named(name, cell.cell_contents))
+                cells.append(_Named(name, cell.cell_contents, partial(getattr, cell, "cell_contents", None)))
             except ValueError:
                 cells.append(_Named(name, None))
         if hasattr(function, "registry") and hasattr(function, "dispatch"):  # singledispatch, whose cells are caches
             return (function.registry,)
         if not self._is_own(scope.get("__name__") or "__main__"):
             return function.__qualname__, *cells  # a library's decorator may wrap the user's code
-        read = _read_code(code)
+        read = references_of(code)
+        self._attributes.update(read.attributes)
+        self._assigned.update(read.assigned)
+        self._looks_up_names |= not {"getattr", "globals", "vars"}.isdisjoint(read.variables)
+        if "globals" in read.variables:
+            self._scopes[scope.get("__name__") or "__main__"] = scope
         self.code_folders.add(os.path.dirname(scope.get("__file__") or ""))
         imported = [(absolute_name(name, level, scope.get("__package__")), part) for name, level, part in read.imports]
         for base, member in imported:
             if base:
                 self._is_own(f"{base}.{member}" if member else base)
-        used = [_Named(name, scope[name]) for name in read.variables if name in scope]
-        # What runs is a helper module as it is in memory, which may differ from its file.
-        modules = [found for _, found in (*cells, *used) if isinstance(found, types.ModuleType)]
-        for module in modules:  # it grows, with the submodules that are found
-            if self._is_own(module.__name__):
-                own = {name: vars(module)[name] for name in read.attributes if name in vars(module)}
-                used += (_Named(f"{module.__name__}.{name}", found) for name, found in own.items())
-                modules += [m for m in own.values() if isinstance(m, types.ModuleType) and m not in modules]
+                self._note_module(base, sys.modules.get(base))
+        used = [_member(scope, name) for name in read.variables if name in scope]
         defaults = [*zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1])]
         defaults += (function.__kwdefaults__ or {}).items()
         attributes = (_Named(f"{function.__name__}.{key}", found) for key, found in vars(function).items())
@@ -268,8 +306,9 @@ class Walk:
         if is_own and hasattr(value, "__dict__") and (reduced or kind.__mro__[-2].__module__ == kind.__module__):
             # What __getstate__ leaves out is there all the same.
             cached = [key for key in vars(value) if isinstance(getattr(kind, key, None), cached_property)]
-            self.has_cache |= bool(cached)
-            held = (_Named(f"{kind.__name__}.{key}", found) for key, found in vars(value).items() if key not in cached)
+            for key in cached:
+                self._note_cached(f"{kind.__name__}.{key}", [vars(value)[key]])
+            held = (_member(vars(value), key, f"{kind.__name__}.") for key in vars(value) if key not in cached)
             slots = parts[2][1] if len(parts) > 2 and type(parts[2]) is tuple else None
             return kind, *parts[:2], slots, *parts[3:], *held
         if reduced is None:
@@ -278,7 +317,7 @@ class Walk:
 
 
 def _order_in_set(value: Any) -> str:
-    return ascii(value) if type(value) in _ATOMS else Walk(value)._hasher.hexdigest()
+    return ascii(value) if type(value) in _ATOMS else Walk(value).own_digest
 
 
 def fingerprint(value: Any) -> str:

@@ -17,6 +17,7 @@ from typing import Any, cast
 
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
+from h5press.packing.dependencies.tracing import THREAD_LIMITS
 from h5press.sources.seeding import seed_everything
 
 _OMP_PAUSE_SOFT = 1
@@ -93,7 +94,7 @@ def _start_worker(parent: int, forked: bool, threads: int) -> None:
         gc.freeze()  # a collection would touch, and so copy, every object of the parent
         _reopen_files()
     seed_everything(secrets.randbits(64))
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
+    for name in THREAD_LIMITS:
         os.environ[name] = str(threads)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):

@@ -18,6 +18,7 @@ from h5press.packing.splits import values_as_typed
 from h5press.recipe import Recipe
 from h5press.sources.split_names import TRAINING, words_of
 from h5press.sources.table_files import find_column
+from h5press.sources.tables import TableSource
 from h5press.storage.files import Array
 
 _OPTIONS = ("split", "split_by", "key")
@@ -162,13 +163,14 @@ class SplitGuard:
         if has_keys or not (gone.any() and come.any()):
             return
         for (name, in_before), (_, in_after) in zip(before.candidates(), after.candidates()):
-            if all(
-                len(np.unique(side)) >= max(_FEWEST_IDS, _LEAST_DISTINCT_SHARE * len(side))
-                for side in (in_before, in_after)
-            ):
+            shares = [(len(np.unique(side)), len(side)) for side in (in_before, in_after)]
+            if all(distinct >= max(_FEWEST_IDS, _LEAST_DISTINCT_SHARE * count) for distinct, count in shares):
                 in_old, in_new = _matches(in_before, in_after)
                 edited = gone[in_old] & come[in_new]
-                yield from self._refusal(old, new, in_old[edited], in_new[edited], name)
+                # Where values repeat at all, a few new rows have those of dropped ones by chance.
+                is_unique = all(distinct == count for distinct, count in shares)
+                if is_unique or 2 * edited.sum() >= min(gone.sum(), come.sum()):
+                    yield from self._refusal(old, new, in_old[edited], in_new[edited], name)
 
     def _refusal(self, old: _Sides, new: _Sides, in_old: Array, in_new: Array, column: str | None) -> Iterator[str]:
         """`column` is what edited rows are known by: empty if that is several, and None if they were not edited."""
@@ -183,8 +185,9 @@ class SplitGuard:
     def _advice(self, old: _Sides, column: str | None) -> str:
         recipe = self._job.recipe
         if column is not None:
-            option = "key" if self._job.source.kind == "table" else "split_by"
             name = recipe.text_column or "text" if column == "tokens" and recipe.tokenizer else column
+            source = self._job.source
+            option = "key" if isinstance(source, TableSource) and name in ("", *source.column_names) else "split_by"
             lead = "Rows with no key are split by their content. To deal them once more, and then hold them, "
             if not name:
                 return f"{lead}give them a column of ids, and name it with `{option}`.\n{_ANEW}"

@@ -44,11 +44,19 @@ def _copy_of_numbers(value: Any) -> Any:
     return value.clone() if is_tensor(value) else None
 
 
+def _copy_of_unloaded_image(value: Any) -> Any:
+    """It is opened again where that gives the same, since loading would keep the pixels of every row in memory."""
+    files = sys.modules.get("PIL.ImageFile")
+    if not files or not isinstance(value, files.ImageFile) or not value.tile:
+        return None
+    file = io.BytesIO(value.fp.getvalue()) if isinstance(value.fp, io.BytesIO) else value.filename
+    again = file and sys.modules["PIL.Image"].open(file)
+    return again if again and (again.tile, again.tell()) == (value.tile, value.tell()) else None
+
+
 def _is_handle(value: Any) -> bool:
     """Code, random generators and open files are not the row's data."""
     if callable(value) or isinstance(value, ModuleType | frozenset) or is_generator(value):
-        return True
-    if (files := sys.modules.get("PIL.ImageFile")) and isinstance(value, files.ImageFile) and value.tile:
         return True
     try:
         value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -67,10 +75,10 @@ class _Writer(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         if type(value) in IMMUTABLE or type(value) in _CONTAINERS:
             return None
-        numbers = _copy_of_numbers(value)
-        if numbers is None and not _is_handle(value):
+        copy = _copy_of_unloaded_image(value) or _copy_of_numbers(value)
+        if copy is None and not _is_handle(value):
             return None
-        self.passed.append(value if numbers is None else numbers)
+        self.passed.append(value if copy is None else copy)
         return len(self.passed) - 1
 
 

@@ -82,9 +82,7 @@ def _doubt_about_classes(node: _Node) -> str | None:
         return "parts of one dataset"
     if not 1 < len(names) < _MANY:
         return None
-    like_splits = [
-        set(words_of(name)) - {split_word(name)} for name in names if split_word(name) not in (None, "valid")
-    ]
+    like_splits = [set(words_of(name)) - {word} for name in names if (word := split_word(name)) and word != "valid"]
     are_a_series = len(like_splits) == len(names) or (len(like_splits) > 1 and set.intersection(*like_splits))
     if are_a_series or any(is_plainly_a_split(name) and split_word(name) == "test" for name in names):
         return "splits, or have splits among them"

@@ -145,7 +145,7 @@ class Uses:
 
 def _is_as_marked(path: str, mark: Mark, touched: Touched) -> bool:
     if mark == ABSENT:
-        return not os.path.isfile(path)
+        return not os.path.exists(path)
     return stamp_files([path]) == (mark[0], True) or (bool(mark[1]) and touched.content(path) == mark[1])
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import GeneratorType
 from typing import Any
 
-from h5press.packing.dependencies.tracing import listeners
+from h5press.packing.dependencies.tracing import THREAD_LIMITS, listeners
 from h5press.packing.dependencies.uses import (
     ABSENT,
     MOST_HASHED_BYTES,
@@ -43,26 +43,37 @@ def describe_state(name: str, what: str = "") -> str:
 
 
 class _State:
-    """Of one transform. What its first call loads is not state, unless it is plain data that no file explains."""
+    """Of one transform. What its first call loads is not state, unless that could be taken from the first row."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
         self._variables = Walk(function, whole=False).variables
+        self._cached: dict[int, tuple[Any, str]] = {}
+        self.flags: list[tuple[Callable[[], Any], Any]] = []
         self.calls = self.checked_calls = 0
         self.primed: dict[str, str] = {}
         self.has_loaded = False
 
+    def has_flipped(self) -> bool:
+        """A flag may be set and cleared again between two checks, so it is looked at after each call."""
+        return any(type(now := read()) is not type(was) or (now is not was and now != was) for read, was in self.flags)
+
     def check(self, has_read_files: bool) -> str:
         walk, is_first = Walk(self._function, whole=False), not self.checked_calls
         changed = [name for name, value in walk.variables.items() if self._variables.get(name) != value]
-        self._variables, self.checked_calls = walk.variables, self.calls
+        filled = [name for name in changed if name in self._variables and name in walk.holding_one_value]
+        self._variables, self.flags, self.checked_calls = walk.variables, walk.flags, self.calls
+        before, self._cached = self._cached, {id(v): (v, Walk(v, whole=False).own_digest) for _, v in walk.cached}
+        for name, value in walk.cached:
+            if id(value) in before and before[id(value)][1] != self._cached[id(value)][1]:
+                return describe_state(name)
         for name, what in walk.streams.items():
             return describe_state(name, what)
         if not is_first:
             return describe_state(changed[0]) if changed else ""
         self.has_loaded = bool(changed)
-        if not has_read_files and not walk.holding_objects.intersection(changed):
-            self.primed = {name: walk.variables[name] for name in changed}
+        is_loaded = has_read_files or walk.holding_objects.intersection(changed)
+        self.primed = {name: walk.variables[name] for name in (filled if is_loaded else changed)}
         return ""
 
 
@@ -124,7 +135,7 @@ class Watch:
                 del listeners[thread]
             if type(result) in SEVERAL:
                 return lazily(result, cells, keys)
-            if opened or self._by_name or state.calls < 2:
+            if opened or self._by_name or state.calls < 2 or (state.flags and not self.state and state.has_flipped()):
                 finish(cells, keys)
             else:
                 state.calls += 1
@@ -147,7 +158,7 @@ class Watch:
             has_read_files = bool(opened)
             self._attribute([path for path in opened if not failed or self._marks[path] != ABSENT], cells, keys)
             opened.clear()
-            if state.calls <= 2:
+            if state.calls <= 2 or state.has_flipped():
                 self._check(state, has_read_files)
 
         return call
@@ -155,7 +166,7 @@ class Watch:
     def _listener(self, opened: list[str]) -> Callable[[str, str], None]:
         def listen(kind: str, name: str) -> None:
             if kind == "variable":
-                if name not in self.uses.variables:
+                if name not in self.uses.variables and name not in (*THREAD_LIMITS, "TOKENIZERS_PARALLELISM"):
                     self._note(Uses(variables={name: mark_variable(name, os.environ.get(name))}))
                 return
             path = os.path.abspath(name)
