@@ -80,7 +80,8 @@ class Touched:
     def save(self, published: Array | None) -> None:
         """It only saves time, so failing to write it is no failure."""
         pairs = np.array(list(self._current.items()), "<u8").reshape(-1, 2)
-        pairs = pairs if published is None else pairs[~np.isin(pairs[:, 0], published["stamp"])]
+        if len(pairs) and published is not None:
+            pairs = pairs[~np.isin(pairs[:, 0], published["stamp"])]
         with suppress(OSError):
             if not len(pairs):
                 self._path.unlink()
