@@ -93,7 +93,7 @@ def many_rows():
     }
     yield Race("loader(), 10 million rows", speeds, warm_up=True).line("1,000 rows")
     private = []
-    for step, _ in enumerate(ds.loader(4096, True, num_workers=1)):
+    for step, _ in enumerate(ds.loader(4096, True, num_workers=1, timeout=600)):  # a timeout needs a process
         if step in (100, 2400):
             worker = max(psutil.Process().children(), key=psutil.Process.create_time)
             private.append((worker.memory_info().rss - worker.memory_info().shared) / 1e6)

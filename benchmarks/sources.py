@@ -171,7 +171,7 @@ def large_listings():
         os.makedirs(f"many/{number}")
         for name in range(1000):
             Path(f"many/{number}/{name}.jpg").touch()
-    took = seconds(lambda: Folder("many", list_files("many", None), h5press.Recipe()).inputs())
+    took = seconds(lambda: Folder("many", list_files("many", None), h5press.Recipe(), "many", Path()).inputs())
     yield fact("list 200,000 files", f"{took:.1f} s")
 
 
