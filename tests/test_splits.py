@@ -243,3 +243,10 @@ def test_a_value_that_a_new_row_shares_by_chance_does_not_stop_an_update():
     for first in (0, 500):
         ds = update(write_table({"id": n, "cents": prices[n]} for n in range(first, first + 2000)), **VAL)
     assert ds[0, "id"] == 500
+
+
+def test_a_file_is_on_one_side_however_its_path_is_spelled():
+    for n in range(30):
+        save_image(f"im/{n}.png", n)
+    rows = ({"file": f"{folder}{n}.png", "n": n} for n in range(30) for folder in ("im/", "./im/", "im\\"))
+    assert set(sides(pack(write_table(rows), columns={"file": "image"}, **VAL), "n").values()) == {"train", "val"}

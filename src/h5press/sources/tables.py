@@ -6,6 +6,7 @@ import os
 import pickle
 import unicodedata
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from gzip import BadGzipFile
@@ -68,6 +69,7 @@ class TableSource(MediaSource):
                 count = found.count(label)
                 self.notes.append(f"{count:,} rows have {label} as {name!r}, which means no class. They get None.")
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
+        keys = _spelled_alike(keys) if self._meanings.get(self._key_column or "") in _FILE_KINDS else keys
         self._inputs: Inputs | None = Inputs(numbered_repeats(keys), facts)
         if recipe.size:
             refuse_coordinates({n: cells for n, cells in self._batch(0)[0].columns.items() if n not in self._meanings})
@@ -276,6 +278,15 @@ def _keys_of(batch: Batch, column: str | None, facts: Array) -> list[str]:
         return hashes
     given = zip(_cells_of(batch, column), hashes)
     return [(key if type(key) is str else _key_text(key)) or hashed for key, hashed in given]
+
+
+def _spelled_alike(paths: list[str]) -> list[str]:
+    """A file that is named in several ways has one key. Any other keeps its spelling, and so its split."""
+    plain = {
+        path: os.path.normpath(unicodedata.normalize("NFC", path.strip()).replace("\\", "/")) for path in set(paths)
+    }
+    spellings = Counter(plain.values())
+    return [plain[path] if spellings[plain[path]] > 1 else path for path in paths]
 
 
 def _key_text(key: Any) -> str:
