@@ -27,7 +27,7 @@ def with_mask(mask, orientation=1, pixels=INDICES, **options):
 
 
 def lines_up(row):
-    return np.array_equal(np.rint(row["photo"][0] / 60), row["mask"])
+    return np.array_equal(np.rint(row["photo"][0].numpy() / 60), row["mask"])
 
 
 @pytest.mark.parametrize("options", [{}, {"decode": True}, {"size": 16}], ids=str)

@@ -250,3 +250,10 @@ def test_a_file_is_on_one_side_however_its_path_is_spelled():
         save_image(f"im/{n}.png", n)
     rows = ({"file": f"{folder}{n}.png", "n": n} for n in range(30) for folder in ("im/", "./im/", "im\\"))
     assert set(sides(pack(write_table(rows), columns={"file": "image"}, **VAL), "n").values()) == {"train", "val"}
+
+
+def test_rows_that_are_known_by_their_measurements_do_not_move_when_two_columns_are_corrected():
+    points = np.random.default_rng(0).random((200, 2)).tolist()
+    update(write_table({"x": x, "y": y, "label": 0, "by": "a"} for x, y in points), **VAL)
+    with pytest.raises(H5pressError, match="give them a column of ids"):
+        update(write_table({"x": x, "y": y, "label": 1, "by": "b"} for x, y in points), **VAL)

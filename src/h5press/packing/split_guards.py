@@ -91,13 +91,16 @@ class _Values:
         self.rows = sum(self._cells.values(), np.zeros(table.schema.length, np.uint64))
 
     def candidates(self) -> Iterator[tuple[str, Array]]:
-        """What may identify a row: a column, ids first, or all but one. A single float can be alike by chance."""
+        """What may identify a row: a column, ids first, or all but one. Floats come last, and make no key."""
+        floats = [name for name, found in self._types.items() if not found.ndim and "float" in found.dtype]
         for name in sorted(self._cells, key=lambda name: "id" not in words_of(name)):
-            if self._types[name].ndim or "float" not in self._types[name].dtype:
+            if name not in floats:
                 yield name, self._cells[name]
         for name, hashes in list(self._cells.items())[: _MOST_CORRECTED_COLUMNS * (len(self._cells) > 1)]:
             others = [other for other in self._cells if other != name]
             yield "" if others[1:] else others[0], self.rows - hashes
+        if len(floats) > 1:  # one can be alike by chance
+            yield "", self._cells[floats[0]] + self._cells[floats[1]]
 
 
 class SplitGuard:
