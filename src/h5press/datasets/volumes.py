@@ -125,7 +125,9 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         position = range(len(self))[operator.index(index)]
         if self.mode == "train":
             draw = index.draw if isinstance(index, _Drawn) else self._epochs.draw(position, is_in_a_loader())
-        number, corner, known = self._random_place(draw) if self.mode == "train" else self._grid_place(position)
+            number, corner, known = self._random_place(draw)
+        else:
+            number, corner, known = self._grid_place(position)
         volumes = self._volumes[number].items()
         item = {
             name: known[name] if name in known else volume.patch(corner, self.patch_size) for name, volume in volumes

@@ -57,7 +57,7 @@ def write_attributes(job: Job, verified: Verified | None) -> Summary:
             if previous is not None and not scanned.previous_damaged:
                 with suppress(FileError):  # damage to the previous version must not stop its repair
                     SplitGuard(job, previous, _drafted(verified), ledger).check()
-            path = _complete(job, verified, manifest, uses)
+            path = _complete(job, verified, manifest, _records(job, verified, manifest, ledger, uses))
             job.write_behind.wait()
             job.check_cancelled()
             _publish(job, path)
@@ -146,7 +146,9 @@ def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
         job.note(f"The clips have rates from {rates['min']:,} to {rates['max']:,} Hz. `sample_rate` makes them one.")
 
 
-def _records(job: Job, verified: Verified, manifest: dict[str, Any], uses: Uses) -> dict[str, bytes]:
+def _records(
+    job: Job, verified: Verified, manifest: dict[str, Any], ledger: Array | None, uses: Uses
+) -> dict[str, bytes]:
     layout, source = verified.draft.layout, job.source
     pack, scanned = _drafted(verified), layout.scanned
     statistics = {
@@ -165,7 +167,7 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any], uses: Uses)
         "info": dumps(source.info),
         "user_attrs": dumps(preparation.user_attrs_of(job)),
     }
-    if (ledger := scanned.ledger()) is not None:
+    if ledger is not None:
         records.update(ledger=ledger.tobytes(), keys=to_json(scanned.keys))
     if (identities := _identities(job, scanned, ledger)) is not None:
         records["identities"] = identities
@@ -177,8 +179,8 @@ def _records(job: Job, verified: Verified, manifest: dict[str, Any], uses: Uses)
     return records
 
 
-def _complete(job: Job, verified: Verified, manifest: dict[str, Any], uses: Uses) -> Path:
-    records, is_padded = _records(job, verified, manifest, uses), job.recipe.layout == "padded"
+def _complete(job: Job, verified: Verified, manifest: dict[str, Any], records: dict[str, bytes]) -> Path:
+    is_padded = job.recipe.layout == "padded"
     path = _pad(job, verified) if is_padded else verified.draft.path
     with writing_hdf5(path, "r+", libver=("v108", "latest" if job.recipe.file_kwds else "v108")) as file:
         for name, data in records.items():

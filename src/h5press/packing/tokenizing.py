@@ -2,7 +2,6 @@
 
 import json
 import os
-from typing import Any
 
 import numpy as np
 
@@ -44,7 +43,7 @@ class Tokenizer:
             raise RecipeError(f"{name} has no token {recipe.end_token!r}.{suggest(str(recipe.end_token), special)}")
         self._type = number_type("array", np.min_scalar_type(max(self.model.get_vocab().values())), 1)
         self.description: str = self.model.to_str()
-        self.model = _blind_to_special_tokens(self.model, recipe.end_token)
+        self.model = tokenizers.Tokenizer.from_str(_blind_to_special_tokens(self.description, recipe.end_token))
 
     def _text_column(self, group: Group) -> str:
         if self._column or find_column("text", list(group.cells)):
@@ -66,13 +65,13 @@ class Tokenizer:
         put_column(group, "tokens", encode([None if t is None else ids for t, ids in zip(texts, tokens)]), name)
 
 
-def _blind_to_special_tokens(model: Any, end_token: str | None) -> Any:
+def _blind_to_special_tokens(description: str, end_token: str | None) -> str:
     """A copy in which no text spells a special token, which a Unigram model would also find among its pieces."""
-    described = json.loads(model.to_str())
+    described = json.loads(description)
     for token in described["added_tokens"]:
         token["special"] |= token["content"] == end_token
         if token["special"] and described["model"]["type"] == "Unigram":
             pieces = described["model"]["vocab"]
             if token["id"] < len(pieces):
                 token["content"] = pieces[token["id"]][0] = f"\U0010ffff{token['id']}"
-    return type(model).from_str(json.dumps(described))
+    return json.dumps(described)

@@ -14,7 +14,7 @@ from h5press.sources.classes import listed_classes, number_classes
 from h5press.sources.folder_layout import Layout
 from h5press.sources.folder_metadata import Metadata, is_metadata
 from h5press.sources.media import MediaSource, read_file
-from h5press.sources.table_files import STRETCH_COLUMNS, find_column
+from h5press.sources.table_files import stretch_columns
 from h5press.storage.files import Array
 
 _KINDS = {
@@ -69,6 +69,7 @@ class Folder(MediaSource):
             raise RecipeError(f"A folder's rows have one `key`, which is path. For {recipe.key!r}, use `split_by`.")
         tables = [path for path in by_kind[None] if is_metadata(f"{root}/{path}")]
         self.metadata = Metadata(root, tables, self._column, recipe, scratch) if tables else None
+        self._stretch_columns = stretch_columns(self.metadata.names) if self.metadata and self._kind == "audio" else []
         self._places = self._read_layout({_folder_of(path) for others in by_kind.values() for path in others})
         self._paths = [path for path in self._paths if _folder_of(path) in self._places]
         if left_out := len(paths) - len(self._paths) - len(tables):
@@ -107,8 +108,8 @@ class Folder(MediaSource):
         path = self._paths[index]
         rate: int | None
         cells = self.metadata.cells(index) if self.metadata else {}
-        stretch = [cells[found] for name in STRETCH_COLUMNS if cells and (found := find_column(name, list(cells)))]
-        if self._kind == "audio" and len(stretch) == len(STRETCH_COLUMNS) and stretch != [None, None]:
+        stretch = [cells[name] for name in self._stretch_columns]
+        if any(seconds is not None for seconds in stretch):
             value, rate = self.load_stretch(f"{self._root}/{path}", *stretch)
         else:
             value, rate = self.load(self._kind, read_file(f"{self._root}/{path}"))

@@ -23,7 +23,7 @@ _FORMATS = {"csv": "csv", "tsv": "csv", "parquet": "parquet", "pq": "parquet"}
 _FORMATS |= dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl")
 _SUFFIX = re.compile(rf"\.({'|'.join(_FORMATS)})(\.gz|\.zst)?$", re.I)
 BATCH_ROWS, BATCH_BYTES = 4096, 8 << 20
-STRETCH_COLUMNS = ("offset", "duration")
+_STRETCH_COLUMNS = ("offset", "duration")
 _TOO_DEEP = f"it is nested more than {MOST_NESTING} levels deep"
 
 
@@ -41,6 +41,16 @@ def find_column(wanted: str, names: Sequence[str]) -> str | None:
     if wanted in names:
         return wanted
     return next((name for name in names if name.strip().casefold() == wanted.strip().casefold()), None)
+
+
+def stretch_columns(names: Sequence[str]) -> list[str]:
+    """Those that say which part of a recording a row holds: both, or none."""
+    found = [column for name in _STRETCH_COLUMNS if (column := find_column(name, names))]
+    return found if len(found) == len(_STRETCH_COLUMNS) else []
+
+
+def without_table_suffix(path: str) -> str:
+    return _SUFFIX.sub("", path)
 
 
 def table_format(path: str) -> str | None:
@@ -91,7 +101,7 @@ class TableReader:
 
     def is_used(self, name: str) -> bool:
         recipe = self.recipe
-        stretch = STRETCH_COLUMNS if "audio" in (recipe.columns or {}).values() else ()
+        stretch = _STRETCH_COLUMNS if "audio" in (recipe.columns or {}).values() else ()
         wanted = filter(None, [recipe.key, *(recipe.select or ()), *(recipe.columns or ()), *stretch])
         return not recipe.select or any(find_column(given, self.names) == name for given in wanted)
 

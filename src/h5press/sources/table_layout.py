@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from h5press.errors import DataError
 from h5press.sources.split_names import is_plainly_a_split, split_word, words_of
+from h5press.sources.table_files import without_table_suffix
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
-_SUFFIX = re.compile(r"(?i)\.\w+(\.gz|\.zst)?$")
 _VERSIONED = re.compile(r"(^|/)(_delta_log/|metadata/[^/]*\.metadata\.json$)")
 
 
@@ -43,7 +43,7 @@ def _typed(texts: list[str]) -> list[Any]:
 
 def _naming_part(path: str) -> str:
     """The path up to the name that has a split in it, without the numbers and hashes that tell shards apart."""
-    parts = [part for part in _SUFFIX.sub("", path).split("/") if "=" not in part]
+    parts = [part for part in without_table_suffix(path).split("/") if "=" not in part]
     for at, part in enumerate(parts):
         if split_word(part):
             words = words_of(re.sub("[0-9a-f]{8,}", "", part))

@@ -26,12 +26,12 @@ from h5press.sources.classes import class_name, number_labels
 from h5press.sources.coordinates import refuse_coordinates
 from h5press.sources.media import MediaSource, read_file
 from h5press.sources.table_files import (
-    STRETCH_COLUMNS,
     Batch,
     CsvReader,
     JsonLinesReader,
     TableReader,
     find_column,
+    stretch_columns,
     table_format,
 )
 from h5press.storage.files import Array
@@ -128,8 +128,7 @@ class TableSource(MediaSource):
         chosen = [find_column(name, names) or name for name in recipe.select or names]
         self._sources = {spelling.get(name, name): name for name in chosen}
         self._file_columns = [name for name in self._file_columns if name in self._sources]
-        stretch = [found for name in STRETCH_COLUMNS if (found := find_column(name, names))]
-        self._stretch_columns = stretch if "audio" in self.kinds and len(stretch) == len(STRETCH_COLUMNS) else []
+        self._stretch_columns = stretch_columns(names) if "audio" in self.kinds else []
 
     @property
     def column_names(self) -> list[str]:
