@@ -8,6 +8,7 @@ import os
 import sys
 
 import torch
+import torch.distributed.nn  # DDP would import it later, and it would then hold the process group for good
 from torch import distributed, nn
 
 import h5press
@@ -33,6 +34,7 @@ for images, labels in val.loader(batch_size=256):
     right += (model(images / 255).argmax(1) == labels).sum()
 if distributed.is_initialized():
     distributed.all_reduce(right)
+    del trained  # which holds the group too, and gloo's threads can abort a process that exits before them
     distributed.destroy_process_group()
 if os.environ.get("RANK", "0") == "0":
     print(f"Trained on {len(train):,} rows. Validation accuracy: {right / len(val):.3f}")
