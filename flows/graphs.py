@@ -47,14 +47,16 @@ def _flow(function: Callable[P, R]) -> Flow[P, R]:
 
 @_flow
 def pack(recipe: Recipe) -> Summary:
-    """Packs a dataset into one verified HDF5 file, or brings that file up to date."""
+    """Packs a dataset into a verified HDF5 file or a folder of them, or brings that pack up to date."""
     with flow_job(recipe) as job:
-        scanned = stages.scan(job)
+        plan = stages.plan(job)
+        scanned = stages.scan(job, plan)
         layout = stages.infer(job, scanned)
         draft = stages.create(job, layout)
-        full = stages.fill(job, draft)
-        verified = stages.checksum(job, full)
-        return stages.attributes(job, verified)
+        filled = stages.fill(job, draft)
+        verified = stages.checksum(job, filled)
+        checked = stages.check(job, verified)
+        return stages.attributes(job, checked)
 
 
 @_flow

@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -21,20 +20,18 @@ from prefect.types.entrypoint import EntrypointType
 from h5press.errors import RecipeError
 from h5press.flows import graphs
 from h5press.flows.notifications import SERVED
-from h5press.recipe import Recipe, is_code
+from h5press.recipe import Recipe, is_code, parse_duration
 from h5press.storage.locate import expand_paths, split_path
 
 _AUTOMATION = "h5press: mark silent runs as crashed"
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _DEFAULT_HEARTBEAT_SECONDS = 180
 
 
 def parse_schedule(text: str, timezone: str) -> Schedule:
-    units = "s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?"
-    interval = re.fullmatch(rf"(?:every\s+)?([0-9.]+)\s*({units})?", text.strip().lower())
+    seconds = parse_duration(text.strip().lower().removeprefix("every "))
     try:
-        if interval:
-            schedule = Interval(float(interval[1]) * _UNITS[(interval[2] or "s")[0]], timezone=timezone)
+        if seconds is not None:
+            schedule = Interval(seconds, timezone=timezone)
         else:
             schedule = Cron(text.strip(), timezone=timezone)
         graphs.pack.to_deployment("check", schedule=schedule)

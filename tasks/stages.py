@@ -9,12 +9,7 @@ from prefect.client.schemas.objects import State
 
 from h5press.api import verify as verification
 from h5press.errors import FileError, is_passing
-from h5press.packing import attributes as attributes_stage
-from h5press.packing import checksum as checksum_stage
-from h5press.packing import create as create_stage
-from h5press.packing import fill as fill_stage
-from h5press.packing import infer as infer_stage
-from h5press.packing import scan as scan_stage
+from h5press.packing import stages
 from h5press.packing.job import Job, Summary
 from h5press.recipe import Recipe
 from h5press.tasks.artifacts import link_dashboard, publish_report
@@ -47,34 +42,44 @@ def _stage(function: Callable[P, T]) -> Task[P, T]:
 
 
 @_stage
-def scan(job: Job) -> Sealed[scan_stage.Scanned]:
+def plan(job: Job) -> Sealed[stages.Plan]:
     link_dashboard(job)
-    return Sealed(scan_stage.scan(job))
+    return Sealed(stages.plan(job))
 
 
 @_stage
-def infer(job: Job, scanned: Sealed[scan_stage.Scanned]) -> Sealed[infer_stage.Layout]:
-    return Sealed(infer_stage.infer(job, scanned.result))
+def scan(job: Job, plan: Sealed[stages.Plan]) -> Sealed[stages.Scanned]:
+    return Sealed(stages.scan(job, plan.result))
 
 
 @_stage
-def create(job: Job, layout: Sealed[infer_stage.Layout]) -> Sealed[create_stage.Draft]:
-    return Sealed(create_stage.create(job, layout.result))
+def infer(job: Job, scanned: Sealed[stages.Scanned]) -> Sealed[stages.Layout]:
+    return Sealed(stages.infer(job, scanned.result))
 
 
 @_stage
-def fill(job: Job, draft: Sealed[create_stage.Draft]) -> Sealed[fill_stage.Full]:
-    return Sealed(fill_stage.fill(job, draft.result))
+def create(job: Job, layout: Sealed[stages.Layout]) -> Sealed[stages.Draft]:
+    return Sealed(stages.create(job, layout.result))
 
 
 @_stage
-def checksum(job: Job, full: Sealed[fill_stage.Full]) -> Sealed[checksum_stage.Verified]:
-    return Sealed(checksum_stage.checksum(job, full.result))
+def fill(job: Job, draft: Sealed[stages.Draft]) -> Sealed[stages.Filled]:
+    return Sealed(stages.fill(job, draft.result))
 
 
 @_stage
-def attributes(job: Job, verified: Sealed[checksum_stage.Verified]) -> Summary:
-    summary = job.summary or attributes_stage.write_attributes(job, verified.result)
+def checksum(job: Job, filled: Sealed[stages.Filled]) -> Sealed[stages.Verified]:
+    return Sealed(stages.checksum(job, filled.result))
+
+
+@_stage
+def check(job: Job, verified: Sealed[stages.Verified]) -> Sealed[stages.Checked]:
+    return Sealed(stages.check(job, verified.result))
+
+
+@_stage
+def attributes(job: Job, checked: Sealed[stages.Checked]) -> Summary:
+    summary = job.summary or stages.attributes(job, checked.result)
     publish_report(job, summary)
     return summary
 

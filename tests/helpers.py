@@ -28,6 +28,21 @@ def update(source, path="out.h5", transform=None, **options):
     return h5press.pack_to_hdf(source, path, transform, exists="update", **options)
 
 
+class Keyed(list):
+    """Rows that an update can recognise, by their `id`."""
+
+    def row_key(self, index):
+        return self[index]["id"]
+
+    def row_fingerprint(self, index):
+        return repr(self[index])
+
+
+def files_in(folder):
+    """Each file's name, with what would show that it was written again."""
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in Path(folder).iterdir()}
+
+
 def save_image(path, seed, size=(12, 10)):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     pixels = np.random.default_rng(seed).integers(256, size=(size[1], size[0], 3), dtype=np.uint8)

@@ -11,17 +11,17 @@ from PIL import Image
 
 import h5press
 from h5press import H5pressError, LazyArray
-from h5press.packing.spool import Spool
+from h5press.packing.checkpoint import Hoard
 
 VOLUME = np.random.default_rng(0).integers(999, size=(2, 40, 35, 33), dtype=np.uint16)
 
 
 @pytest.fixture
-def no_spool(monkeypatch):
-    monkeypatch.setattr(Spool, "write", lambda *_: pytest.fail("it was spooled"))
+def no_evaluation(monkeypatch):
+    monkeypatch.setattr(Hoard, "add", lambda *_: pytest.fail("it was evaluated row by row"))
 
 
-def test_array_files_are_streamed_with_no_spool(no_spool):
+def test_array_files_are_copied_straight_to_the_pack(no_evaluation):
     arrays = {"x": np.asfortranarray(VOLUME[0]), "y": np.arange(40, dtype=">i2")}
     np.savez("plain.npz", **arrays)
     np.savez_compressed("small.NPZ.npz", **arrays)
@@ -63,7 +63,7 @@ def test_pickles_and_truncated_arrays_are_refused():
 @pytest.mark.parametrize(
     "options", [{}, {"compression": "zstd"}, {"col_kwds": {"raw": {"chunks": (2, 7, 9, 9), "compression": "gzip"}}}]
 )
-def test_volumes_are_plain_datasets_even_where_first_axes_differ(options, no_spool):
+def test_volumes_are_plain_datasets_even_where_first_axes_differ(options, no_evaluation):
     np.save("raw.npy", VOLUME)
     tifffile.imwrite(
         "mask.tif", VOLUME[0], imagej=True, resolution=(4, 2), metadata={"spacing": 3, "unit": "um", "axes": "ZYX"}

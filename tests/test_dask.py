@@ -18,7 +18,8 @@ from helpers import assert_same, background, leftovers, pack, program, run_json
 
 import h5press
 from h5press import H5pressError
-from h5press.packing import fill
+from h5press.format.writing import blocks
+from h5press.packing.write.file import fill_stretches
 
 FIELD = np.random.default_rng(0).random((120, 100, 90))
 
@@ -101,18 +102,22 @@ def test_a_worker_with_other_code_or_no_view_of_the_folder_is_an_error(client, m
         pack(range(9), transform=drifting.f, executor=client)
     with pytest.raises(H5pressError, match=r"cannot see .*nowhere"):
         client.submit(
-            h5press.packing.context.check_worker, h5press.packing.context.Handle(Path("/nowhere/.work/run"))
+            h5press.packing.workers.context.check_worker,
+            h5press.packing.workers.context.Handle(Path("/nowhere/.work/run")),
         ).result()
 
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_no_two_ranges_write_one_page_and_a_range_may_run_twice(monkeypatch, compression):
     rows = [{"x": np.full(30_001 + row, row), "y": row} for row in range(90)]
-    expected, pages, calls, write = pack(rows, "local.h5").digest, {}, [], fill.write_exactly
+    expected, pages, calls, write = pack(rows, "local.h5").digest, {}, [], blocks.write_exactly
+
+    def is_fill(call):
+        return getattr(call[0], "func", None) is fill_stretches
 
     def noting(descriptor, offset, data):
-        for page in range(offset // 4096, (offset + len(data) - 1) // 4096 + 1):
-            assert pages.setdefault(page, calls[-1][1].number) == calls[-1][1].number
+        for page in range(offset // 4096, (offset + len(data) - 1) // 4096 + 1) if is_fill(calls[-1]) else ():
+            assert pages.setdefault(page, calls[-1][1][0]) == calls[-1][1][0]
         write(descriptor, offset, data)
 
     class Twice(ThreadPoolExecutor):
@@ -124,11 +129,11 @@ def test_no_two_ranges_write_one_page_and_a_range_may_run_twice(monkeypatch, com
 
             return super().submit(twice)
 
-    monkeypatch.setattr(fill, "write_exactly", noting)
+    monkeypatch.setattr(blocks, "write_exactly", noting)
     assert pack(rows, executor=Twice(1), num_workers=4, compression=compression).digest == expected
-    before, ranges = os.stat("out.h5").st_mtime_ns, [call for call in calls if isinstance(call[1], fill.Range)]
+    before, ranges = os.stat("out.h5").st_mtime_ns, list(filter(is_fill, calls))
     assert len(ranges) > 3 and pages
-    with pytest.raises(FileNotFoundError):  # a straggler that wakes after publishing
+    with pytest.raises(H5pressError, match="cannot see"):  # a straggler that wakes after publishing
         ranges[0][0](ranges[0][1])
     assert os.stat("out.h5").st_mtime_ns == before and not leftovers()
 

@@ -16,7 +16,7 @@ from h5press import H5pressError, HDFDataset
 from h5press.format.direct import batch_getter, value_getter
 from h5press.format.images import decode_image
 from h5press.format.values import dumps
-from h5press.packing.usual_rows import UsualRows
+from h5press.packing.evaluate.usual_rows import UsualRows
 from h5press.sources import parquet_cells
 from h5press.storage import buffers
 
@@ -37,8 +37,10 @@ DIRECT = [
 @pytest.mark.parametrize("rows", [DIRECT, ROWS], ids=["direct", "every kind"])
 def test_short_cuts_agree_with_cells(rows):
     ds = pack(rows)
-    plain = HDFDataset(["out.h5", "out.h5"]).select(range(3))  # several files always go by way of cells
-    assert all(ds._view.short_cuts(value_getter)) == (rows is DIRECT) and any(ds._view.short_cuts(batch_getter))
+    plain, view = HDFDataset("out.h5"), ds._view
+    plain._view.direct = None
+    assert all(view.short_cuts(value_getter, view.direct)) == (rows is DIRECT)
+    assert any(view.short_cuts(batch_getter, view.direct))
     assert_same([ds[row] for row in range(3)], [plain[row] for row in range(3)])
     for size in (2, 3):
         assert_same(list(ds.loader(size)), list(plain.loader(size)))

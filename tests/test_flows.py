@@ -15,7 +15,7 @@ from helpers import background, is_gone, leftovers, pack, run, run_json, save_im
 
 import h5press
 
-STAGES = ["scan", "infer", "create", "fill", "checksum", "attributes"]
+STAGES = ["plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes"]
 SLOW = "import pathlib, time\ndef f(row):\n    if row > 40:\n        pathlib.Path('busy').touch()\n        time.sleep(600)\n    return row\nrows = range(99)\n"
 
 

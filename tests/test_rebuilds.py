@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import flip_byte, leftovers, pack, save_image, update
+from helpers import Keyed, flip_byte, leftovers, pack, save_image, update
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -19,7 +19,7 @@ import h5press
 from h5press import SKIP, H5pressError, HDFDataset, LazyArray, Recipe
 from h5press.api.pack import run_stages
 from h5press.cli.arguments import parse_value
-from h5press.packing.fingerprint import fingerprint
+from h5press.packing.dependencies.fingerprint import fingerprint
 from h5press.packing.job import Live
 
 
@@ -82,14 +82,6 @@ def test_a_table_row_depends_on_its_cells_and_its_files(photos):
     (photos / "t.csv").write_text("\n".join([lines[0], "dog/01.png,1", "cat/00.png,5", *lines[2:]]))
     save_image(photos / "cat/10.png", 99)
     assert rebuild(photos / "t.csv", **options) == (3, 4, True)
-
-
-class Keyed(list):
-    def row_key(self, index):
-        return self[index]["id"]
-
-    def row_fingerprint(self, index):
-        return repr(self[index])
 
 
 @pytest.mark.parametrize("odd", [0.5, None, [1, 2, 3], [[0.5], []]])
@@ -250,78 +242,6 @@ def test_spawned_workers_see_one_version_through_three_rebuilds():
     os.remove(h5press.versions("out.h5")[-1].path)
     with pytest.raises(OSError, match="version being read is gone"):
         list(loader)
-
-
-def scaled(row, factor):
-    if os.getenv("CRASH_AT") == row["path"]:
-        raise OSError(5, "the disk hiccuped")
-    value = row["array"].item()
-    if value == 3:
-        return SKIP
-    return iter(
-        [{"x": None if value == 0 else value * factor / 2 if value == 5 else value * factor, "t": [1] * value}]
-        * (1 + value % 2)
-    )
-
-
-class Rebuilds(RuleBasedStateMachine):
-    names = st.sampled_from([f"{letter}.npy" for letter in "abcdef"])
-
-    @initialize()
-    def start(self):
-        self.folder = Path(tempfile.mkdtemp(dir="."))
-        self.source, self.output, self.factor = self.folder / "source", self.folder / "out.h5", 1
-        self.source.mkdir()
-        np.save(self.source / "z.npy", 1)
-
-    def options(self):
-        return {"transform": scaled, "transform_args": {"factor": self.factor}, "max_shrink": 1, "num_workers": 0}
-
-    @rule(name=names, value=st.integers(0, 6))
-    def add_or_edit(self, name, value):
-        np.save(self.source / name, value)
-
-    @rule(name=names)
-    def delete(self, name):
-        (self.source / name).unlink(missing_ok=True)
-
-    @rule(old=names, new=names)
-    def rename(self, old, new):
-        if (self.source / old).exists():
-            (self.source / old).rename(self.source / new)
-
-    @rule(factor=st.integers(1, 2))
-    def change_the_transform(self, factor):
-        self.factor = factor
-
-    @rule(name=names)
-    def crash(self, name):
-        before = self.output.read_bytes() if self.output.exists() else None
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("CRASH_AT", name)
-            try:
-                update(self.source, self.output, **self.options())
-            except OSError:
-                assert before == (self.output.read_bytes() if self.output.exists() else None)
-
-    @rule(compression=st.sampled_from([None, "lz4"]))
-    def rebuild(self, compression):
-        ds, clean = (
-            update(self.source, self.output, compression=compression, **self.options()),
-            pack(self.source, self.folder / "clean.h5", **self.options()),
-        )
-        assert ds.digest == clean.digest and h5press.verify(self.output).ok and not leftovers(self.folder)
-
-    @precondition(lambda self: self.output.exists() and len(h5press.versions(self.output)) > 1)
-    @rule()
-    def roll_back(self):
-        wanted = h5press.versions(self.output)[-1].digest
-        h5press.rollback(self.output, wanted)
-        assert HDFDataset(self.output).digest == wanted
-
-
-TestRebuilds = Rebuilds.TestCase
-TestRebuilds.settings = settings(max_examples=25, stateful_step_count=30)
 
 
 def test_the_fingerprint_covers_submodules_their_values_and_a_datasets_functions(monkeypatch):

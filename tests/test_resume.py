@@ -1,5 +1,6 @@
 """Interruption is an ordinary event: real kills, lost workers, a full disk and queued runs."""
 
+import errno
 import json
 import os
 import shutil
@@ -16,11 +17,13 @@ from helpers import is_gone, leftovers, pack, save_image, update, wait_for
 
 import h5press
 from h5press import H5pressError
+from h5press.packing import stages
+from h5press.packing.job import Live, open_job
 
 SCRIPT = """
 import json, os, signal, sys, time, h5press
 from h5press.api import pack as api
-from h5press.packing import attributes
+from h5press.packing import publish, stages
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 sys.delay = float(os.getenv("DELAY", 0))  # where it is no input of the transform
@@ -28,7 +31,7 @@ def slow(row):
     time.sleep(sys.delay)
     return row
 if stage := os.getenv("KILL_BEFORE"):
-    setattr(attributes if stage == "publish" else api, stage, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    setattr(publish if stage == "publish" else stages, stage, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 recipe = h5press.Recipe(**{"source": "photos", "output": "out.h5", "num_workers": 2, **json.loads(sys.argv[1])})
 print(json.dumps(api.run_stages(recipe, api.Live(transform=slow)).to_json()))
 """
@@ -56,7 +59,7 @@ def arrays():
 
 
 @pytest.mark.parametrize("options", [{}, {"compression": "lz4"}])
-@pytest.mark.parametrize("stage", ["infer", "create", "fill", "checksum", "write_attributes", "publish"])
+@pytest.mark.parametrize("stage", ["infer", "create", "fill", "checksum", "check", "attributes", "publish"])
 def test_a_kill_between_stages_loses_no_work(arrays, stage, options):
     old = finish(start(options))["digest"]
     for number in range(5):
@@ -74,7 +77,7 @@ def test_a_kill_between_stages_loses_no_work(arrays, stage, options):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_workers_end_with_their_parent_and_their_work_is_kept(arrays, number):
     process = start(DELAY="0.1")
-    wait_for(lambda: len(list(Path(".out.h5.work/spool").glob("*.head"))) > 2)
+    wait_for(lambda: len(list(Path(".out.h5.work").glob("*.head"))) > 2)
     workers = psutil.Process(process.pid).children()
     process.send_signal(number)
     process.communicate()
@@ -86,7 +89,7 @@ def test_workers_end_with_their_parent_and_their_work_is_kept(arrays, number):
 
 def test_a_lost_worker_is_replaced(arrays):
     process = start(DELAY="0.05")
-    wait_for(lambda: list(Path(".out.h5.work/spool").glob("*.head")))
+    wait_for(lambda: list(Path(".out.h5.work").glob("*.head")))
     psutil.Process(process.pid).children()[0].kill()
     assert finish(process)["digest"] == pack("photos", "clean.h5").digest
 
@@ -125,8 +128,9 @@ def test_a_damaged_checkpoint_is_done_again(photos):
     (photos / "dog/bad.png").write_text("no")
     with pytest.raises(H5pressError):
         update(photos)
-    for number, path in enumerate(sorted(Path(".out.h5.work/spool").glob("*.values"))):
-        (path if number % 2 else path.with_suffix(".head")).write_bytes(b"\1" * path.stat().st_size)
+    for number, head in enumerate(sorted(Path(".out.h5.work").glob("*.head"))):
+        path = head if number % 2 else head.parent / "shards" / head.stem
+        path.write_bytes(b"\1" * path.stat().st_size)
     save_image(photos / "dog/bad.png", 0)
     ds = update(photos)
     assert (ds.summary.reused, ds.digest) == (0, pack(photos, "clean.h5").digest)
@@ -170,13 +174,25 @@ def test_a_disk_that_fills_at_any_point(arrays, small_disk, compression):
 
 
 def test_cancelling_takes_no_longer_than_a_moment_although_a_row_does():
-    from h5press.packing.job import Live, open_job
-    from h5press.packing.scan import scan
-
     with (
         pytest.raises(H5pressError, match="cancelled"),
         open_job(h5press.Recipe(output="out.h5", num_workers=1), Live([600], time.sleep)) as job,
     ):
         signal.signal(signal.SIGUSR1, lambda *_: job.cancelled.set())
         with subprocess.Popen(["sh", "-c", f"sleep 1; kill -USR1 {os.getpid()}"]):
-            scan(job)
+            stages.scan(job, stages.plan(job))
+
+
+def test_a_failed_stage_leaves_no_task_running_for_its_retry():
+    def stalls(row):
+        if row == 1:
+            Path("pid").write_text(str(os.getpid()))
+            time.sleep(600)
+        if row > 1 and wait_for(lambda: Path("pid").exists() and Path("pid").read_text()):
+            raise OSError(errno.EIO, "the mount is failing")
+        return row
+
+    with open_job(h5press.Recipe(output="out.h5", num_workers=2), Live(range(99), stalls)) as job:
+        with pytest.raises(OSError, match="failing"):
+            stages.scan(job, stages.plan(job))
+        assert not psutil.pid_exists(int(Path("pid").read_text()))

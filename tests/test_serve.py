@@ -107,7 +107,7 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
         page.route(lambda url: not url.startswith(served.url), lambda route: route.abort())
         expect.set_options(timeout=60_000)
         page.goto(f"{summary['url']}?tab=Task+Runs")
-        for stage in ("scan", "infer", "create", "fill", "checksum", "attributes"):
+        for stage in ("plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes"):
             expect(page.get_by_role("link", name=stage, exact=True).first).to_be_visible()
         page.goto(f"{summary['url']}?tab=Artifacts")
         expect(page.get_by_text("scan: 12 of 12 rows").first).to_be_visible()
@@ -160,7 +160,7 @@ def test_a_run_that_is_stopped(served, how, state, message):
             flow.kill()
         wait_for(lambda: is_gone(worker), 15)
         assert trigger.wait(60) == 1
-    assert message in Path("log").read_text() and list(served.folder.glob(".slow.h5.work/spool/*.head"))
+    assert message in Path("log").read_text() and list(served.folder.glob(".slow.h5.work/*.head"))
     wait_for(lambda: runs_of(served.api, "slow")[0]["state_type"] == state)
     wait_for(lambda: f"slow {state.capitalize()[:6]}" in (served.folder / "log").read_text(), 20)
 

@@ -1,4 +1,4 @@
-"""Pack slow datasets into one verified HDF5 file, and train from it at memory speed."""
+"""Pack slow datasets into verified HDF5 files, and train from them at memory speed."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from h5press.datasets.volumes import LazyH5VolumeDataset
     from h5press.datasets.windows import WindowDataset
     from h5press.errors import H5pressError
+    from h5press.format.arrays import LazyArray
     from h5press.packing.dependencies.stateless import stateless
     from h5press.recipe import Recipe
     from h5press.sources.base import SKIP
-    from h5press.storage.lazy_array import LazyArray
 
 __version__ = "0.1.0"
 
@@ -59,7 +59,7 @@ _HOMES = {
     "packing.dependencies.stateless": ["stateless"],
     "recipe": ["Recipe"],
     "sources.base": ["SKIP"],
-    "storage.lazy_array": ["LazyArray"],
+    "format.arrays": ["LazyArray"],
 }
 
 

@@ -4,6 +4,8 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,10 +13,12 @@ import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
+    TypeAdapter,
     ValidationError,
     field_serializer,
     field_validator,
@@ -22,8 +26,10 @@ from pydantic import (
 )
 
 from h5press.errors import RecipeError, refuse_url
+from h5press.storage.index import Keep
 
 _MOST_RECIPE_BYTES = 4 << 20
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|credentials?|auth|api_?key|access_key)($|[_-])", re.I)
 
 
@@ -37,6 +43,13 @@ def _lower(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def parse_duration(text: str) -> float | None:
+    """The seconds of `30m`, `6 hours` or `14d`. A bare number is seconds."""
+    units = "s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?"
+    found = re.fullmatch(rf"([0-9]+\.?[0-9]*|\.[0-9]+)\s*({units})?", text.strip().lower())
+    return found and float(found[1]) * _SECONDS[(found[2] or "s")[0]]
 
 
 PathText = Annotated[str, BeforeValidator(_as_text)]
@@ -66,7 +79,10 @@ class Recipe(BaseModel):
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
     source: PathText | None = _option("A folder, a data file, a glob of tables, `file.py:name` or `module:name`.")
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
-    output: PathText | None = _option("The HDF5 file to write.")
+    output: PathText | None = _option("The HDF5 file to write, or a folder, as in `train/`, for a folder pack.")
+    shard_size: PositiveInt | str | None = _option(
+        "Makes a folder pack with shards of about this size: bytes, or text such as `64MB`. Default: 128MB."
+    )
 
     select: Annotated[list[str] | None, Listed] = _option("Pack only these columns of a table, array file or pack.")
     columns: dict[str, CellKind] | None = _option(
@@ -120,7 +136,10 @@ class Recipe(BaseModel):
     depends_on: Annotated[list[PathText] | None, Listed] = _option(
         "Files or folders that native code reads for a transform."
     )
-    keep: NonNegativeInt = _option("Earlier versions to keep after an update.", 2)
+    keep: NonNegativeInt | str | None = _option(
+        "Earlier versions to keep after an update: a count, or an age such as `30d`. "
+        "Default: 2, and for a folder pack also all of the last 14 days."
+    )
     max_shrink: float = _option("Stop an update that would lose more than this share of the rows.", 0.2, ge=0, le=1)
 
     num_workers: NonNegativeInt | Literal["auto"] = _option("Worker processes; 0 for none.", "auto")
@@ -161,6 +180,29 @@ class Recipe(BaseModel):
         if isinstance(share, str) and share.strip().endswith("%"):
             return min(float(share.strip()[:-1]) / 100, 1 - 1e-12)  # 1 would mean one row
         return share
+
+    @field_validator("shard_size")
+    @classmethod
+    def _read_size(cls, size: int | str | None) -> int | None:
+        with suppress(ValidationError):
+            if size is None or (count := int(TypeAdapter(ByteSize).validate_python(size))) > 0:
+                return None if size is None else count
+        raise ValueError("it takes a number of bytes, or a size such as 128MB")
+
+    @field_validator("keep", mode="before")
+    @classmethod
+    def _read_keep(cls, keep: Any) -> Any:
+        if not isinstance(keep, str) or keep.strip().isdecimal():
+            if keep is None or (isinstance(keep, str | Integral) and int(keep) >= 0):
+                return keep if keep is None else int(keep)
+        elif keep.strip()[-1:].isalpha() and parse_duration(keep) is not None:
+            return keep
+        raise ValueError("it takes a number of versions, or an age such as 12h, 30d or 8w")
+
+    def retention(self, is_folder: bool) -> Keep:
+        if self.keep is None:
+            return Keep(2, 14 * _SECONDS["d"] * is_folder)
+        return Keep(self.keep) if isinstance(self.keep, int) else Keep(0, parse_duration(self.keep) or 0)
 
     @field_validator("split")
     @classmethod
@@ -243,6 +285,8 @@ def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for name in ("source", "output", "root", "classes", "transform", "batch_transform"):
         if isinstance(anchored.get(name), str):
             anchored[name] = anchor(anchored[name])
+    if str(options.get("output")).endswith("/"):  # which asks for a folder pack
+        anchored["output"] = os.path.join(anchored["output"], "")
     if anchored.get("tokenizer") and os.path.exists(anchor(anchored["tokenizer"])):
         anchored["tokenizer"] = anchor(anchored["tokenizer"])
     if anchored.get("arrays"):

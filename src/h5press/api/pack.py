@@ -1,19 +1,14 @@
-"""The six stages, called one after the other."""
+"""The stages, called one after the other."""
 
 import os
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from h5press.errors import RecipeError
-from h5press.packing.attributes import write_attributes
-from h5press.packing.checksum import checksum
-from h5press.packing.create import create
-from h5press.packing.fill import fill
-from h5press.packing.infer import infer
+from h5press.packing import stages
+from h5press.packing.evaluate.steps import dtype_name
 from h5press.packing.job import Live, Summary, open_job
 from h5press.packing.progress import bars
-from h5press.packing.scan import scan
-from h5press.packing.steps import dtype_name
 from h5press.recipe import Recipe
 from h5press.storage.files import StrPath
 
@@ -23,12 +18,14 @@ if TYPE_CHECKING:
 
 def run_stages(recipe: Recipe, live: Live, verbose: bool | int | None = None) -> Summary:
     with open_job(recipe, live, bars(verbose)) as job:
-        scanned = scan(job)
-        layout = infer(job, scanned)
-        draft = create(job, layout)
-        full = fill(job, draft)
-        verified = checksum(job, full)
-        return write_attributes(job, verified)
+        plan = stages.plan(job)
+        scanned = stages.scan(job, plan)
+        layout = stages.infer(job, scanned)
+        draft = stages.create(job, layout)
+        filled = stages.fill(job, draft)
+        verified = stages.checksum(job, filled)
+        checked = stages.check(job, verified)
+        return stages.attributes(job, checked)
 
 
 def pack_to_hdf(
@@ -52,7 +49,7 @@ def pack_to_hdf(
     executor: Any = None,
     **options: Any,
 ) -> "HDFDataset":
-    """Packs a dataset into one verified HDF5 file, and opens it with `ds_kwds`.
+    """Packs a dataset into a verified HDF5 file, or a folder pack if the path ends in `/`, and opens it with `ds_kwds`.
 
     `dataset` is anything with `len` and indexing, an iterable, a mapping of columns, or a path as a recipe's `source`
     takes it; None goes with `arrays`. `executor` is a Dask client or any `concurrent.futures.Executor`. `verbose`

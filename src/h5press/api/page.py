@@ -33,5 +33,5 @@ def as_html(path: StrPath) -> str:
     template = jinja2.Environment(autoescape=True).from_string(_template())
     shown = list(samples(open_pack(path), 8)) if "columns" in report else []
     return template.render(
-        title=os.path.basename(path), sections=sections(report), histograms=histograms, samples=shown
+        title=os.path.basename(os.path.normpath(path)), sections=sections(report), histograms=histograms, samples=shown
     )

@@ -8,6 +8,7 @@ import h5py
 from tqdm import tqdm
 
 from h5press.errors import H5pressError
+from h5press.format.folder.version import FolderPack
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack, record_names
 from h5press.format.table import Table
@@ -34,16 +35,18 @@ def size_text(size: int) -> str:
 def describe(path: StrPath) -> dict[str, Any]:
     """Reads only the metadata and the statistics that were gathered while packing."""
     file = FileRef.to(path)
-    found = {"path": os.fspath(path), "bytes": file.identity.size}
-    return (
-        {**found, **_describe_pack(open_table(file))} if is_pack(file) else {**found, "datasets": _describe_tree(file)}
-    )
+    if not is_pack(file):
+        return {"path": os.fspath(path), "bytes": file.identity.size, "datasets": _describe_tree(file)}
+    table = open_table(file)
+    shards = {"shards": len(table.shards)} if isinstance(table, FolderPack) else {}
+    return {"path": os.fspath(path), "bytes": table.stored_bytes, **shards, **_describe_pack(table)}
 
 
 def _describe_pack(table: Table) -> dict[str, Any]:
-    statistics = table.json_record("statistics", {})
+    statistics, names = table.json_record("statistics", {}), record_names(table.file)
     for number, column in enumerate(table.schema.columns.values()):
-        if column.type.leaf in ENCODED_LEAVES and f"sizes.{number}" not in record_names(table.file):
+        is_measured = isinstance(table, FolderPack) or f"sizes.{number}" in names
+        if column.type.leaf in ENCODED_LEAVES and not is_measured:
             statistics[column.name] = {}  # its lengths are those of the files, in bytes
     columns = [
         {
@@ -116,7 +119,7 @@ def sections(report: dict[str, Any]) -> list[Section]:
             Section("", [], list(map(list, facts.items()))),
             Section("Datasets", ["name", "dtype", "shape", "stored", "chunks"], rows),
         ]
-    facts |= {"rows": _number(report["rows"])}
+    facts |= {name: _number(report[name]) for name in ("shards", "rows") if name in report}
     facts |= {
         name: report[name]
         for name in ("digest", "created", "source", "transform", "commit", "compression")
@@ -183,7 +186,7 @@ def summary_section(summary: dict[str, Any]) -> Section:
             ", ".join(
                 f"{stage} {seconds:.2f} s"
                 for stage, seconds in summary["seconds"].items()
-                if seconds or stage == "scan"
+                if seconds or stage == "plan"
             ),
         ],
         *(["note", note] for note in summary["notes"]),

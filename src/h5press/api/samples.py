@@ -9,10 +9,11 @@ import numpy as np
 from PIL import Image
 
 from h5press.errors import H5pressError
+from h5press.format.arrays import LazyArray
 from h5press.format.audio import decode_audio
 from h5press.format.images import decode_image
 from h5press.format.schema import Column
-from h5press.format.table import Pack, Table
+from h5press.format.table import Table
 from h5press.format.types import as_numbers
 from h5press.storage.files import Array
 
@@ -48,8 +49,8 @@ def samples(table: Table, count: int) -> Iterator[tuple[str, list[Sample]]]:
 
 
 def _sample(table: Table, column: Column, row: int, caption: str) -> Sample | None:
-    if column.whole and isinstance(table, Pack) and column.type.ndim >= 2:
-        volume = table.array(column, "values")
+    if column.whole and column.type.ndim >= 2:
+        volume = LazyArray(table.file, column.path)
         middle = tuple(size // 2 for size in volume.shape[:-2])
         return Sample(
             "middle plane",

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from h5press.errors import FileError
-from h5press.format.checksums import Damage, find_damage
+from h5press.format.damage import Damage, find_damage
 from h5press.format.opening import open_pack
-from h5press.storage.files import FileRef, StrPath
+from h5press.storage.files import StrPath
 
 
 @dataclass
@@ -37,9 +37,8 @@ class Verification:
 
 def verify(path: StrPath) -> Verification:
     """Reads a whole pack and compares it with its checksums. A file that cannot be opened as a pack is not ok."""
-    file = FileRef.to(path)
     try:
-        table = open_pack(file)
+        table = open_pack(path)
     except FileError as error:
         return Verification(os.fspath(path), None, 0, [Damage(None, 0, 0, str(error))])
     return Verification(os.fspath(path), table.digest, table.schema.length, find_damage(table))

@@ -1,13 +1,16 @@
 """The versions that updates have kept: list them, pin one, or go back to one."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from h5press.errors import FileError
-from h5press.format.checksums import find_damage
+from h5press.format.damage import find_damage
+from h5press.format.folder.history import commit, with_current
 from h5press.format.opening import open_pack
-from h5press.storage.files import StrPath, beside, kept_versions, pick_version
+from h5press.storage.files import FileRef, StrPath, anchor_in, beside, kept_versions, pick_version
+from h5press.storage.index import VERSIONS, is_folder_pack, read_index
 from h5press.storage.locks import locked
 from h5press.storage.publish import keep_version, kept_link, pin_marker, sync
 
@@ -25,66 +28,128 @@ class Version:
     pinned: bool
 
 
-def _describe(path: Path, link: Path | None, current: bool) -> Version:
-    pinned, size = link is not None and pin_marker(link).exists(), path.stat().st_size
+def _describe(file: Path, shown: str, current: bool, pinned: bool) -> Version:
     try:
-        table = open_pack(path)
-    except FileError:
-        return Version(str(path), None, "unreadable", 0, size, current, pinned)
-    return Version(str(path), table.digest, table.manifest["created"], table.schema.length, size, current, pinned)
+        table = open_pack(file)
+    except (FileError, FileNotFoundError):
+        return Version(shown, None, "unreadable", 0, file.stat().st_size if file.exists() else 0, current, pinned)
+    return Version(shown, table.digest, table.manifest["created"], table.length, table.stored_bytes, current, pinned)
 
 
-def versions(path: StrPath) -> list[Version]:
-    """The current version, then the kept ones from the newest."""
-    output = Path(os.path.realpath(path))
-    link = kept_link(output)
-    return [
-        _describe(output, link, True),
-        *(_describe(kept, kept, False) for kept in kept_versions(output) if kept != link),
-    ]
+class _Kept(NamedTuple):
+    """`rank` counts from the version that was first published last."""
+
+    version: Version
+    file: Path
+    rank: int
 
 
-def _named(found: list[Version], digest: str, path: StrPath) -> Version:
-    return found[pick_version([version.digest for version in found], digest, path)]
+class _FileHistory:
+    """Earlier versions are hard links, numbered in a hidden folder."""
 
+    def __init__(self, output: Path) -> None:
+        self.output = self.lock = output
 
-def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Version:
-    """Saves a version, by default the current one, from pruning. `pinned=False` releases it."""
-    output = Path(os.path.realpath(path))
-    with locked(output):
-        found = versions(output)
-        chosen = _named(found, version, path) if version else found[0]
-        marker = pin_marker(keep_version(output) if chosen.current else Path(chosen.path))
+    def kept(self) -> list[_Kept]:
+        link = kept_link(self.output)
+        found = [
+            _Kept(
+                _describe(file, str(self.output if file == link else file), file == link, pin_marker(file).exists()),
+                file,
+                rank,
+            )
+            for rank, file in enumerate(kept_versions(self.output))
+        ]
+        return (
+            found if link else [_Kept(_describe(self.output, str(self.output), True, False), self.output, -1), *found]
+        )
+
+    def pin(self, chosen: _Kept, pinned: bool) -> None:
+        marker = pin_marker(keep_version(self.output) if chosen.version.current else chosen.file)
         if pinned:
             marker.touch()
         else:
             marker.unlink(missing_ok=True)
-        chosen.pinned = pinned
-        return chosen
+
+    def restore(self, chosen: _Kept) -> None:
+        keep_version(self.output)
+        incoming = beside(self.output, "versions") / "incoming"
+        incoming.unlink(missing_ok=True)
+        os.link(chosen.file, incoming)
+        os.replace(incoming, self.output)
+        sync(self.output.parent)
+
+
+class _FolderHistory:
+    def __init__(self, output: Path) -> None:
+        self.output, self.lock = output, anchor_in(output)
+
+    def kept(self) -> list[_Kept]:
+        self._index, found = read_index(self.output), []
+        for rank, entry in enumerate(self._index.versions):
+            file, is_current = self.output / VERSIONS / entry.file, entry.file == self._index.current
+            shown = str(self.output) if is_current else f"{self.output}@{entry.digest[:12]}"
+            found.append(_Kept(_describe(file, shown, is_current, entry.pinned), file, rank))
+        return found
+
+    def pin(self, chosen: _Kept, pinned: bool) -> None:
+        entries = list(self._index.versions)
+        entries[chosen.rank] = entries[chosen.rank]._replace(pinned=pinned)
+        self._index = commit(self.output, self._index._replace(versions=tuple(entries)))
+
+    def restore(self, chosen: _Kept) -> None:
+        commit(self.output, with_current(self._index, self._index.versions[chosen.rank]))
+
+
+def _history(path: StrPath) -> _FileHistory | _FolderHistory:
+    output = Path(os.path.realpath(path))
+    if is_folder_pack(output):
+        return _FolderHistory(output)
+    FileRef.to(output)  # which says why it is no pack
+    return _FileHistory(output)
+
+
+def _current_first(history: _FileHistory | _FolderHistory) -> list[_Kept]:
+    return sorted(history.kept(), key=lambda kept: not kept.version.current)
+
+
+def _named(found: list[_Kept], digest: str, path: StrPath) -> _Kept:
+    return found[pick_version([kept.version.digest for kept in found], digest, path)]
+
+
+def versions(path: StrPath) -> list[Version]:
+    """The current version, then the kept ones from the newest."""
+    return [kept.version for kept in _current_first(_history(path))]
+
+
+def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Version:
+    """Saves a version, by default the current one, from pruning. `pinned=False` releases it."""
+    history = _history(path)
+    with locked(history.lock):
+        found = _current_first(history)
+        chosen = _named(found, version, path) if version else found[0]
+        # A repair or a compaction publishes the same rows again, and the pin may be on the earlier of the two.
+        alike = [kept for kept in found if kept.version.pinned and kept.version.digest == chosen.version.digest]
+        for kept in [chosen] if pinned else alike:
+            history.pin(kept, pinned)
+        return replace(chosen.version, pinned=pinned)
 
 
 def rollback(path: StrPath, version: str | None = None) -> Version:
     """Makes a kept version current again, by default the one before. The version that it replaces is kept."""
-    output = Path(os.path.realpath(path))
-    with locked(output):
-        current, *kept = versions(output)
-        link = kept_link(output)
-        older = [other for other in kept if other.digest and (link is None or other.path < str(link))]
+    history = _history(path)
+    with locked(history.lock):
+        current, *kept = _current_first(history)
+        older = [other for other in kept if other.version.digest and other.rank > current.rank]
         # A version can be published again with the same rows under new fingerprints, and that is no step back.
-        older = [other for other in older if other.digest != current.digest] or older
+        older = [other for other in older if other.version.digest != current.version.digest] or older
         if not version and not older:
             hint = "To go to a later one, give its digest." if kept else "Only updates keep versions."
             raise FileError(f"{path} has no earlier version. {hint}")
         chosen = _named([*kept, current], version, path) if version else older[0]
-        if damage := find_damage(open_pack(chosen.path)):
-            raise FileError(
-                f"Version {(chosen.digest or '')[:12]} of {path} is damaged, so nothing was changed: {damage[0]}"
-            )
-        if not chosen.current:
-            keep_version(output)
-            incoming = beside(output, "versions") / "incoming"
-            incoming.unlink(missing_ok=True)
-            os.link(chosen.path, incoming)
-            os.replace(incoming, output)
-            sync(output.parent)
-        return versions(output)[0]
+        if damage := find_damage(open_pack(chosen.file)):
+            short = (chosen.version.digest or "")[:12]
+            raise FileError(f"Version {short} of {path} is damaged, so nothing was changed: {damage[0]}")
+        if not chosen.version.current:
+            history.restore(chosen)
+        return versions(path)[0]

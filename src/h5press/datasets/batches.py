@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,8 @@ from h5press.datasets.view import View
 from h5press.errors import DataError, RecipeError
 from h5press.format.decode import to_rows
 from h5press.format.direct import batch_getter
+from h5press.format.readable import Direct
+from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
 from h5press.format.table import Pack
@@ -35,11 +36,13 @@ class Batches:
     def __init__(self, view: View, selection: range | Array | None) -> None:
         self._kept_padding = view.options.keep_padding if not view.options.transform else ()
         self._rows_view = view
-        self._view = view = View(view.shards, view.options._replace(keep_padding=())) if self._kept_padding else view
+        self._view = view = View(view.joined, view.options._replace(keep_padding=())) if self._kept_padding else view
         self._columns = columns = [_as_selected(view, view.column(name), selection) for name in view.names]
         self._varying = {column.name for column in columns if column.shape is None and column.type.is_number}
         # These are copied from the file straight into the padded batch.
-        self._padded = {c.name for c in columns if view.pack and c.shape is None and _is_dense(c) and c.type.ndim == 1}
+        self._padded = {
+            c.name for c in columns if view.direct and c.shape is None and _is_dense(c) and c.type.ndim == 1
+        }
         text_is_listed = view.structure.kind == "dict"  # in a tuple, default_collate gives a tuple of strings
         self.can_imitate_default_collate = (
             self._rows_view.is_plain
@@ -54,11 +57,12 @@ class Batches:
     def only_copies(self) -> bool:
         """Whether a batch needs no decoding, and none of the user's code."""
         view = self._rows_view
+        tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.joined.tables)
         return view.is_plain and all(
             isinstance(table, Pack)
             and (column.type.is_number or column.type in (STR, BYTES))
             and table.array(column, "values").layout.offset is not None
-            for table in view.shards.tables
+            for table in tables
             for column in map(table.schema.columns.__getitem__, view.names)
         )
 
@@ -71,7 +75,7 @@ class Batches:
 
         Padding can bring any row up to the largest on each axis, so all but one count at their largest.
         """
-        measure = partial(self._view.shards.shapes, decoded=True)
+        measure = self._view.joined.rows.decoded_shapes
         encoded = (column.name for column in self._columns if column.type.leaf in ENCODED_LEAVES and name is None)
         varying = self._varying or {found for found in encoded if np.ptp(measure(found), axis=0).any()}
         if name is None and len(varying) != 1:
@@ -85,21 +89,20 @@ class Batches:
 
     def as_default_collate(self, rows: Array) -> Any:
         structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {})]
-        self._view.vouch()
         return columns if structure.kind == "tuple" else structure.build(columns)
 
     def batch(self, rows: Any, pad: Mapping[str, Any], as_list: bool) -> Any:
         view = self._view
         if as_list:
             return self._rows_view.items(rows)
-        if view.is_plain and all(getters := view.short_cuts(batch_getter)):
-            batch = view.structure.build([get(rows) for get in getters])
-            view.vouch()
+        if view.is_plain and (table := view.direct) and all(getters := view.short_cuts(batch_getter, table)):
+            located = table.locate(rows)
+            batch = view.structure.build([get(located) for get in getters])
+            table.vouch(located)
             return batch
         structure, columns = (
             (view.structure, self._from_cells(rows, pad)) if view.is_plain else self._from_rows(rows, pad)
         )
-        view.vouch()
         for position, column in enumerate(self._columns if self._kept_padding else ()):
             values, lengths = columns[position]
             if column.name in self._kept_padding and lengths is not None:
@@ -107,18 +110,27 @@ class Batches:
         return assemble(structure, columns, exact=bool(view.options.as_tuple))
 
     def _from_cells(self, rows: Array, pad: Mapping[str, Any]) -> list[Batched]:
-        getters = self._view.short_cuts(batch_getter)
-        return [
-            (get(rows), None) if get else self._column(column, rows, pad) for get, column in zip(getters, self._columns)
+        if (table := self._view.direct) is None:
+            return [self._column(column, rows, pad) for column in self._columns]
+        getters, located = self._view.short_cuts(batch_getter, table), table.locate(rows)
+        columns = [
+            (get(located), None)
+            if get
+            else self._padded_column(table, column, located, pad) or self._column(column, rows, pad)
+            for get, column in zip(getters, self._columns)
         ]
+        table.vouch(located)
+        return columns
+
+    def _padded_column(self, table: Direct, column: Column, located: Any, pad: Mapping[str, Any]) -> Batched | None:
+        if column.name not in self._padded:
+            return None
+        buffers, shapes = table.row_buffers(column.name, located)
+        return pad_buffers(buffers, shapes[:, 0], column.type, _fill(pad, column))
 
     def _column(self, column: Column, rows: Array, pad: Mapping[str, Any]) -> Batched:
         view, fill = self._view, _fill(pad, column)
-        if view.pack and column.name in self._padded:
-            buffers, shapes = view.pack.row_buffers(column.name, rows)
-            if padded := pad_buffers(buffers, shapes[:, 0], column.type, fill):
-                return padded
-        cells = view.shards.read([column.name], rows)[0]
+        cells = view.joined.read([column.name], rows)[0]
         return (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
 
     def _from_rows(self, rows: Array, pad: Mapping[str, Any]) -> tuple[Structure, list[Batched]]:
@@ -169,7 +181,7 @@ def _are_integers(values: list[Any]) -> bool:
 def _as_selected(view: View, column: Column, selection: range | Array | None) -> Column:
     """Labels that only the test split lacks are still a tensor in the training split."""
     if column.missing and column.shape == () and selection is not None:
-        present = view.shards.read([column.name], range(column.length))[0].mask()
+        present = view.joined.read([column.name], range(column.length))[0].mask()
         return replace(column, missing=int(np.count_nonzero(~present[np.asarray(selection, np.int64)])))
     return column
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from xxhash import xxh3_128
 
-from h5press.datasets.shards import combined_digest
+from h5press.datasets.joined import combined_digest
 from h5press.storage.files import FileRef, read_exactly
 
 _MOST_HASHED_BYTES, _BLOCK_BYTES = 1 << 30, 1 << 20

@@ -13,13 +13,14 @@ from torch.utils.data import Dataset
 
 from h5press.datasets.torch_internals import wanting_gradient
 from h5press.errors import DataError, RecipeError
+from h5press.format.arrays import LazyArray
+from h5press.format.folder.version import FolderPack
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack
 from h5press.format.table import Pack
 from h5press.format.types import dtype_name_of, native_numbers
 from h5press.storage import buffers
 from h5press.storage.files import FileRef, StrPath, without_version
-from h5press.storage.lazy_array import LazyArray
 from h5press.storage.locate import Versions, dataset_keys, expand_paths, natural_key, open_files
 
 SampleId = tuple[Any, Any]
@@ -80,7 +81,7 @@ class _Layer(NamedTuple):
 def _layers_in(file: FileRef) -> Iterator[tuple[str, _Layer]]:
     """Each layer with the path that is matched. In a pack that is `/<row>/<column>`."""
     table = open_table(file) if is_pack(file) else None
-    if not isinstance(table, Pack):
+    if not isinstance(table, Pack | FolderPack):
         yield from ((f"/{key}", _Layer(file, key)) for key in dataset_keys(file))
         return
     for name, column in table.schema.columns.items():

@@ -14,19 +14,21 @@ from xxhash import xxh3_64_hexdigest
 from h5press.datasets.batches import Batches
 from h5press.datasets.casting import CASTS, Cast
 from h5press.datasets.content import Content
+from h5press.datasets.joined import Joined
 from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
 from h5press.datasets.requests import BatchRequest
-from h5press.datasets.shards import Shards
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.torchwrench import TorchwrenchMembers
 from h5press.datasets.view import View, ViewOptions
 from h5press.errors import FileError, RecipeError
+from h5press.format.folder.history import remove_folder_pack
 from h5press.format.foreign import ForeignTable
 from h5press.format.opening import open_table
-from h5press.format.table import Rows
+from h5press.format.readable import Rows
 from h5press.sources.base import Source
 from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
+from h5press.storage.index import VERSIONS, owning_folder
 from h5press.storage.locate import Versions, expand_paths, open_files, split_path
 from h5press.storage.selection import in_bounds, listed_rows
 
@@ -36,8 +38,9 @@ _BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
 class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     """The rows of a pack, of a torchwrench file, or of any HDF5 group of equal-length datasets.
 
-    `path` may be a list of files or a glob, and may name a group, as in `data.h5/train`. `transform` is a function
-    of a row, or a dict of functions by column. `split` keeps the rows with that value in the column `split`.
+    `path` may be a file, a folder pack, a list of them or a glob, and may name a group, as in `data.h5/train`.
+    `transform` is a function of a row, or a dict of functions by column. `split` keeps the rows with that value in the
+    column `split`.
     `as_tuple` names the columns to give as a tuple, and `decode="pil"` gives images as PIL images. `version` is the
     digest of a kept version, or its first characters, or a list with one for each file; `FILE@DIGEST` says the same.
     The dataset stays on the version that it opened.
@@ -82,7 +85,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         if self._closed:
             raise FileError(f"{self.path} has been closed. Call open() to read it again.")
         return View(
-            Shards([open_table(shared_ref(path, identity), key) for path, identity, key in self._files]), self._options
+            Joined([open_table(shared_ref(path, identity), key) for path, identity, key in self._files]), self._options
         )
 
     @cached_property
@@ -103,8 +106,9 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         vars(self).pop("_view", None)
         vars(self).pop("_batches", None)
         for path, identity, _ in self._files if remove_file else ():
+            path = _named(path)
             if os.path.exists(path) and FileRef.to(path).identity == identity:  # never a later version
-                os.remove(path)
+                (remove_folder_pack if os.path.isdir(path) else os.remove)(path)
 
     def __enter__(self) -> Self:
         return self.open()
@@ -114,8 +118,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
     @property
     def path(self) -> str:
-        """The file, or the first of several."""
-        return self._files[0][0]
+        """The file or folder, or the first of several."""
+        return _named(self._files[0][0])
 
     @property
     def transform(self) -> Any:
@@ -126,7 +130,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         self._change(transform=transform)
 
     def _change(self, **options: Any) -> None:
-        view = View(self._view.shards, self._options._replace(**options))
+        view = View(self._view.joined, self._options._replace(**options))
         self._options, self._view = view.options, view
         vars(self).pop("_batches", None)
 
@@ -137,25 +141,25 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     @property
     def digest(self) -> str | None:
         """Of the files' content, whatever is selected from it. None for a file that h5press did not write."""
-        return self._view.shards.digest
+        return self._view.joined.digest
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return self._view.shards.attrs
+        return self._view.joined.attrs
 
     @property
     def info(self) -> Any:
-        found = self._view.shards.value_record("info")
+        found = self._view.joined.value_record("info")
         return {} if found is None else found
 
     @property
     def user_attrs(self) -> Any:
-        return self._view.shards.value_record("user_attrs")
+        return self._view.joined.value_record("user_attrs")
 
     def _class_column(self) -> str | None:
         """A transform may have dropped class columns, or renamed the only one."""
-        known = list(self._view.shards.first.classes)
-        kept = [name for name in known if name in self._view.shards.columns] or known[: len(known) == 1]
+        known = list(self._view.joined.first.classes)
+        kept = [name for name in known if name in self._view.joined.columns] or known[: len(known) == 1]
         return "label" if "label" in kept else next(iter(kept), None)
 
     @property
@@ -165,7 +169,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
     @property
     def classes_by_column(self) -> dict[str, list[str]]:
-        return copy.deepcopy(self._view.shards.first.classes)
+        return copy.deepcopy(self._view.joined.first.classes)
 
     @property
     def class_to_idx(self) -> dict[str, int]:
@@ -175,12 +179,12 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     def targets(self) -> list[Any]:
         """Each row's class number, as in torchvision's ImageFolder."""
         name = self._class_column()
-        if name is None or name not in self._view.shards.columns:
+        if name is None or name not in self._view.joined.columns:
             raise AttributeError(f"{self.path} has no column of classes")
         return self._view.stored(name, self._stored_rows(range(len(self))))
 
     def __len__(self) -> int:
-        return self._view.shards.length if self._rows is None else len(self._rows)
+        return self._view.joined.length if self._rows is None else len(self._rows)
 
     def _positions(self, index: Any) -> range | Array:
         if isinstance(index, slice) or index is Ellipsis or index is None:
@@ -292,7 +296,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         if bucket is not None or max_tokens is not None:
             lengths = batches.lengths(bucket)
             lengths = lengths if self._rows is None else lengths[np.asarray(self._rows, np.int64)]
-        tables = self._view.shards.tables
+        tables = self._view.joined.tables
         arrays = (
             array for table in tables if isinstance(table, ForeignTable) for array in table.arrays.readable.values()
         )
@@ -309,13 +313,13 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""
         view = self._view
         if (
-            len(view.shards.tables) > 1
+            len(view.joined.tables) > 1
             or self._options._replace(columns=None) != ViewOptions()
             or type(self) is not HDFDataset
         ):
             return None
         return StoredRows(
-            view.shards.first, view.names, None if self._rows is None else np.asarray(self._rows, np.int64)
+            view.joined.first, view.names, None if self._rows is None else np.asarray(self._rows, np.int64)
         )
 
     def __eq__(self, other: object) -> bool:
@@ -338,6 +342,12 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             return f"HDFDataset({files}, closed)"
         columns = [f"{name}: {self._view.column(name).label}" for name in self.column_names]
         return f"HDFDataset({files}, {len(self):,} rows, {', '.join(columns[:12])}{', ...' * (len(columns) > 12)})"
+
+
+def _named(file: str) -> str:
+    """A folder pack is opened as the file of one of its versions."""
+    folder = owning_folder(file)
+    return str(folder) if folder and os.path.dirname(file) == str(folder / VERSIONS) else file
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

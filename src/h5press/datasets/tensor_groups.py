@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import torch
 
-from h5press.datasets.shards import check_alike
+from h5press.datasets.joined import check_alike
 from h5press.errors import DataError, FileError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.padded import row_blocks
@@ -21,25 +21,34 @@ from h5press.format.records import is_pack
 from h5press.format.table import Table
 from h5press.format.types import BFLOAT16_TAG, storage_dtype
 from h5press.format.values import as_tensor, tensor_view
+from h5press.storage.arrays import StoredArray, open_arrays
 from h5press.storage.files import Array, FileRef, StrPath, hdf5_errors
-from h5press.storage.lazy_array import LazyArray, open_arrays
-from h5press.storage.locate import Versions, expand_paths, natural_key, open_files
+from h5press.storage.index import is_folder_pack
+from h5press.storage.locate import Versions, expand_paths, natural_key, open_files, refuse_shards
 from h5press.storage.publish import publish, writing_hdf5
 
 _MEMBER = re.compile(r"data_([0-9]+)")
 _ALIGNMENT = 16
 
 
+def _packs_below(root: str) -> Iterator[str]:
+    for folder, folders, names in os.walk(root):
+        packs = [name for name in folders if name[0] != "." and is_folder_pack(os.path.join(folder, name))]
+        folders[:] = [name for name in folders if name[0] != "." and name not in packs]
+        paths = [os.path.join(folder, name) for name in names if name[0] != "."]
+        files = [p for p in paths if os.path.isfile(p) and (p.lower().endswith((".h5", ".hdf5")) or h5py.is_hdf5(p))]
+        refuse_shards(files)
+        yield from (*files, *(os.path.join(folder, name) for name in packs))
+
+
 def hdf5_files(paths: StrPath | Sequence[StrPath], version: Versions = None) -> list[FileRef]:
-    """Files, globs, and the HDF5 files below folders, in natural order."""
+    """Files, globs, and the HDF5 files and folder packs below folders, in natural order."""
     files = []
     for path in expand_paths(paths):
-        if not os.path.isdir(path):
+        if not os.path.isdir(path) or is_folder_pack(path):
             files.append(path)
             continue
-        below = [file for file in Path(path).rglob("*") if not any(p[0] == "." for p in file.relative_to(path).parts)]
-        found = [str(f) for f in below if f.is_file() and (f.suffix.lower() in (".h5", ".hdf5") or h5py.is_hdf5(f))]
-        if not found:
+        if not (found := list(_packs_below(path))):
             raise FileError(f"{path} holds no HDF5 files.")
         files += sorted(found, key=natural_key)
     refs = open_files(files, version)
@@ -69,7 +78,7 @@ def members(file: FileRef) -> dict[str, list[str]]:
     return found
 
 
-def member_arrays(file: FileRef, key: str, names: list[str]) -> list[LazyArray]:
+def member_arrays(file: FileRef, key: str, names: list[str]) -> list[StoredArray]:
     return list(open_arrays(file, (f"{key}/{name}" for name in names)))
 
 
@@ -116,7 +125,7 @@ class HDF5Handler:
         version: Versions = None,
     ) -> dict[str, list[torch.Tensor]]:
         """The tensors are views of one block, so that sharing any number of them takes one descriptor."""
-        wanted: dict[str, list[tuple[LazyArray | Array, str]]] = defaultdict(list)
+        wanted: dict[str, list[tuple[StoredArray | Array, str]]] = defaultdict(list)
         files = hdf5_files(file_or_folder, version)
         for file in files:
             for key, arrays in _arrays_in(file):
@@ -177,7 +186,7 @@ def _arrays_in(file: FileRef) -> Iterator[tuple[str, list[tuple[Any, str]]]]:
         )
 
 
-def _aligned(array: LazyArray | Array) -> int:
+def _aligned(array: StoredArray | Array) -> int:
     return -(-array.size * array.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -185,8 +194,8 @@ def _strides(shape: tuple[int, ...]) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _copy(array: LazyArray | Array, target: Array) -> None:
-    if isinstance(array, LazyArray) and array.layout.offset is not None and array.dtype.isnative:
+def _copy(array: StoredArray | Array, target: Array) -> None:
+    if isinstance(array, StoredArray) and array.layout.offset is not None and array.dtype.isnative:
         opened = array.file.open()
         if os.preadv(opened.raw.descriptor, [target.data], array.layout.offset) == len(target):
             return

@@ -10,20 +10,22 @@ import numpy as np
 import torch
 
 from h5press.datasets.casting import Cast, cast_column
-from h5press.datasets.shards import Shards
+from h5press.datasets.joined import Joined
 from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.decode import to_pil, to_rows
 from h5press.format.direct import value_getter
 from h5press.format.encode import encode, with_gaps
 from h5press.format.padded import pad, row_blocks
+from h5press.format.readable import Direct, Rows
+from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
-from h5press.format.table import Pack, Rows
+from h5press.format.table import Pack
 from h5press.format.types import ValueType
 from h5press.recipe import suggest
 from h5press.sources.table_files import find_column
-from h5press.storage.files import Array, OpenFile
+from h5press.storage.files import Array
 
 
 class ViewOptions(NamedTuple):
@@ -43,40 +45,39 @@ class UnknownColumnError(RecipeError, KeyError):
 class View:
     """`names` are the columns of an item, in order. A column of shapes or lengths is derived from its owner."""
 
-    def __init__(self, shards: Shards, options: ViewOptions) -> None:
-        self.shards, self.options = shards, options
+    def __init__(self, joined: Joined, options: ViewOptions) -> None:
+        self.joined, self.options = joined, options
         by_column = isinstance(options.transform, Mapping)
         self.column_transforms: Mapping[str, Any] = options.transform if isinstance(options.transform, Mapping) else {}
         self.row_transform: Any = None if by_column else options.transform
-        varying = [name for name, column in shards.columns.items() if column.shape is None and column.type.is_number]
-        suffix = shards.first.attrs.get("shape_suffix", "__shape") if options.added_columns else "__shape"
+        varying = [name for name, column in joined.columns.items() if column.shape is None and column.type.is_number]
+        suffix = joined.first.attrs.get("shape_suffix", "__shape") if options.added_columns else "__shape"
         self._shapes_of = {name + suffix: name for name in varying if options.added_columns}
-        self.lengths_of = {f"{name}_lengths": name for name in varying if f"{name}_lengths" not in shards.columns}
-        self.names = list(options.columns or [*shards.columns, *self._shapes_of])
-        self.structure = shards.structure
+        self.lengths_of = {f"{name}_lengths": name for name in varying if f"{name}_lengths" not in joined.columns}
+        self.names = list(options.columns or [*joined.columns, *self._shapes_of])
+        self.structure = joined.structure
         if options.as_tuple:
             self.names = list(options.as_tuple)
             self.structure = Structure.flat(list(map(str, range(len(self.names)))), "tuple")
-        elif self.names != list(shards.columns):
-            self.structure = Structure.flat(self.names, "tuple" if "tuple" in shards.structure.kind else "dict")
+        elif self.names != list(joined.columns):
+            self.structure = Structure.flat(self.names, "tuple" if "tuple" in joined.structure.kind else "dict")
         for name in (*self.names, *options.keep_padding, *self.column_transforms):
             self.column(name)
         self._measured: dict[str, tuple[int, ...]] = {}
-        self._is_derived = bool(options.keep_padding) or any(name not in shards.columns for name in self.names)
-        is_one_pack = len(shards.tables) == 1 and not self._is_derived
-        self.pack = shards.first if is_one_pack and isinstance(shards.first, Pack) else None
+        self._is_derived = bool(options.keep_padding) or any(name not in joined.columns for name in self.names)
+        self.direct = None if self._is_derived else joined.direct
         self._gives_stored_values = options.cast == "none" and options.decode != "pil" and not self.column_transforms
-        self._short_cuts: weakref.WeakKeyDictionary[OpenFile, dict[Any, list[Any]]] = weakref.WeakKeyDictionary()
+        self._short_cuts: weakref.WeakKeyDictionary[Any, dict[Any, list[Any]]] = weakref.WeakKeyDictionary()
         self.is_plain = not (self._is_derived or options.transform or options.decode == "pil")
 
     def column(self, name: str) -> Column:
-        columns = self.shards.columns
+        columns = self.joined.columns
         if name in columns:
             return columns[name]
         owner = self._shapes_of.get(name) or self.lengths_of.get(name)
         if owner is None:
             raise UnknownColumnError(
-                f"{self.shards.first.file.path} has no column {name!r}.{suggest(str(name), list(columns))}"
+                f"{self.joined.first.path} has no column {name!r}.{suggest(str(name), list(columns))}"
             )
         shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)
         value_type = ValueType("array" if shape else "scalar", "int64", len(shape))
@@ -89,18 +90,18 @@ class View:
 
     def leaves(self, name: Any) -> list[str]:
         """The column of that name, or the columns of the nested dict of that name."""
-        below = [leaf for leaf in self.shards.columns if leaf.startswith(f"{name}/")]
-        return below if below and name not in self.shards.columns else [self.column(str(name)).name]
+        below = [leaf for leaf in self.joined.columns if leaf.startswith(f"{name}/")]
+        return below if below and name not in self.joined.columns else [self.column(str(name)).name]
 
     def _cells(self, names: Sequence[str], rows: Rows) -> list[Cells]:
-        if not self._is_derived and all(map(self.shards.columns.__contains__, names)):
-            return self.shards.read(names, rows)
+        if not self._is_derived and all(map(self.joined.columns.__contains__, names)):
+            return self.joined.read(names, rows)
         owners = [
-            name if name in self.shards.columns else self._shapes_of.get(name) or self.lengths_of[name]
+            name if name in self.joined.columns else self._shapes_of.get(name) or self.lengths_of[name]
             for name in names
         ]
         unique = list(dict.fromkeys(owners))
-        stored = dict(zip(unique, self.shards.read(unique, rows)))
+        stored = dict(zip(unique, self.joined.read(unique, rows)))
         return [self._derive(name, owner, stored[owner]) for name, owner in zip(names, owners)]
 
     def _derive(self, name: str, owner: str, cells: Cells) -> Cells:
@@ -117,7 +118,9 @@ class View:
         if name not in self._measured:
             column = self.column(name)
             stated = len(column.max_shape) == column.type.ndim
-            self._measured[name] = column.max_shape if stated else tuple(self.shards.shapes(name).max(axis=0).tolist())
+            self._measured[name] = (
+                column.max_shape if stated else tuple(self.joined.rows.shapes(name).max(axis=0).tolist())
+            )
         return self._measured[name]
 
     def _values(self, names: Sequence[str], rows: Rows, stacked: bool) -> list[Any]:
@@ -139,32 +142,28 @@ class View:
         return found
 
     def stored(self, name: str, rows: Rows) -> list[Any]:
-        return to_rows(self.shards.read([name], rows)[0])
+        return to_rows(self.joined.read([name], rows)[0])
 
     def items(self, rows: Rows) -> list[Any]:
         items = self.structure.build_rows(self._values(self.names, rows, False), len(rows))
         return items if self.row_transform is None else list(map(self.row_transform, items))
 
-    def short_cuts(self, make: Callable[[Pack, OpenFile, Column], Any]) -> list[Any]:
+    def short_cuts(self, make: Callable[[Any, Column], Any], table: Direct) -> list[Any]:
         """What `make` gives for each column. It lasts as long as the open file, which is checked on every call."""
-        if self.pack is None:
-            return [None] * len(self.names)
-        opened = self.pack.file.check()
+        opened = table.check()
         made = self._short_cuts.get(opened) or self._short_cuts.setdefault(opened, {})
         if make not in made:
-            made[make] = [make(self.pack, opened, self.shards.columns[name]) for name in self.names]
+            columns = [table.schema.columns[name] for name in self.names]
+            made[make] = [make(table, c) if c.type == self.joined.columns[c.name].type else None for c in columns]
         return made[make]
-
-    def vouch(self) -> None:
-        """After reading by short cuts."""
-        if self.pack is not None:
-            self.pack.file.check()
 
     def item(self, row: int, columns: Any) -> Any:
         structure, names = (self.structure, self.names) if columns is None else self._chosen(columns)
-        if columns is None and self._gives_stored_values and all(getters := self.short_cuts(value_getter)):
-            item = structure.build([get(row) for get in getters])
-            self.vouch()
+        pack, local = self.direct.holder(row) if isinstance(self.direct, Runs) else (self.direct, row)
+        is_plain = columns is None and self._gives_stored_values
+        if is_plain and isinstance(pack, Pack) and all(getters := self.short_cuts(value_getter, pack)):
+            item = structure.build([get(local) for get in getters])
+            pack.file.check()
         else:
             item = structure.build([values[0] for values in self._values(names, range(row, row + 1), False)])
         return item if self.row_transform is None or columns is not None else self.row_transform(item)
@@ -179,7 +178,7 @@ class View:
 
     def _chosen(self, columns: Any) -> tuple[Structure, list[str]]:
         if isinstance(columns, str | int):
-            names, whole = self.leaves(columns), self.shards.structure
+            names, whole = self.leaves(columns), self.joined.structure
             if names == [str(columns)]:
                 return Structure(), names
             subtree = whole
@@ -191,20 +190,18 @@ class View:
         return Structure("dict", tuple(keys), tuple(s for s, _ in chosen)), [n for _, names in chosen for n in names]
 
     def rows_of_split(self, wanted: tuple[str, ...]) -> Array:
-        name = find_column("split", list(self.shards.columns))
+        name = find_column("split", list(self.joined.columns))
         if name is None:
-            raise DataError(
-                f"{self.shards.first.file.path} has no column 'split'. Pack it with `split`, as in val=0.05."
-            )
+            raise DataError(f"{self.joined.first.path} has no column 'split'. Pack it with `split`, as in val=0.05.")
         spellings, found, matches = {split.casefold() for split in wanted}, set(), []
-        for rows in row_blocks(self.shards.columns[name]):
+        for rows in row_blocks(self.joined.columns[name]):
             values = self.stored(name, rows)
             verdicts = {value: str(value).strip().casefold() in spellings for value in set(values)}
             matches.append(np.fromiter(map(verdicts.__getitem__, values), bool, len(values)))
             found |= {str(value).strip().casefold() for value in verdicts}
         if absent := spellings - found:
             known = ", ".join(sorted(found)[:20])
-            raise DataError(f"{self.shards.first.file.path} has no rows in the split {min(absent)!r}. It has: {known}.")
+            raise DataError(f"{self.joined.first.path} has no rows in the split {min(absent)!r}. It has: {known}.")
         return np.flatnonzero(np.concatenate(matches))
 
     def equals(self, rows: Rows, other: "View", other_rows: Rows) -> bool:

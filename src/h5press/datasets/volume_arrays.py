@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from h5press.errors import DataError, RecipeError
+from h5press.format.arrays import LazyArray, array_keys
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack
 from h5press.format.types import dtype_name_of, native_numbers
 from h5press.storage.files import Array, FileRef, StrPath
-from h5press.storage.lazy_array import LazyArray
 from h5press.storage.locate import (
     Versions,
-    dataset_keys,
     natural_key,
     open_files,
     refuse_weights,
@@ -110,7 +109,7 @@ def _open_all(paths: Paths, files: dict[str, FileRef]) -> tuple[list[LazyArray],
             arrays.append(path)
             continue
         file, key = split_path(path)
-        names = fnmatch.filter(dataset_keys(files[file]), key) if key and "*" in key else []
+        names = fnmatch.filter(array_keys(files[file]), key) if key and "*" in key else []
         for part, name in sorted(((wild_part(key or "", n), n) for n in names), key=lambda pair: natural_key(pair[0])):
             parts.append(part)
             arrays.append(LazyArray(files[file], name))

@@ -2,50 +2,68 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from h5press.datasets.content import Content
+from h5press.datasets.joined import Joined, combined_digest
 from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
 from h5press.datasets.requests import BatchRequest, Reply
-from h5press.datasets.shards import Shards, combined_digest
 from h5press.datasets.tensor_groups import hdf5_files, member_arrays, members
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.view import View, ViewOptions
 from h5press.errors import DataError, RecipeError
+from h5press.format.folder.version import FolderPack
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack
-from h5press.format.table import Pack
+from h5press.format.runs import flatten, grouped, whole_runs
+from h5press.format.table import Pack, Table
 from h5press.recipe import suggest
+from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array, FileRef, StrPath
-from h5press.storage.lazy_array import LazyArray
 from h5press.storage.locate import Versions
 from h5press.storage.selection import listed_rows
 
 
-def _runs(file: FileRef, name: str, split: str | None) -> tuple[list[tuple[LazyArray, Array]], str | None]:
-    """The arrays that hold a column's tokens, each with the (start, stop) of its wanted stretches, and the digest."""
+class _Tokens(NamedTuple):
+    """`stretches` has, in order, the number of an array and where its wanted tokens start and stop."""
+
+    arrays: list[StoredArray]
+    stretches: Array
+    table: Table | None = None
+
+
+def _tokens_in(file: FileRef, name: str, split: str | None) -> _Tokens:
     table = open_table(file) if is_pack(file) else None
     known: dict[str, Any] = table.schema.columns if table else members(file)
     if name not in known or (split and not table):
         missing = "split" if name in known else name
-        raise RecipeError(f"{file.path} has no column {missing!r}.{suggest(missing, list(known))}")
+        raise RecipeError(
+            f"{table.path if table else file.path} has no column {missing!r}.{suggest(missing, list(known))}"
+        )
     if table is None:
-        return [(array, np.array([[0, array.size]])) for array in member_arrays(file, name, known[name])], None
-    column = table.schema.columns[name]
+        arrays = member_arrays(file, name, known[name])
+        return _Tokens(
+            arrays, np.array([(at, 0, array.size) for at, array in enumerate(arrays)], np.int64).reshape(-1, 3)
+        )
+    column, is_ours = table.schema.columns[name], isinstance(table, Pack | FolderPack)
     has_placeholders = column.missing and column.shape == ()
-    if not isinstance(table, Pack) or not column.type.is_number or "int" not in column.type.dtype or has_placeholders:
-        found = column.label if isinstance(table, Pack) else "padded rows"
-        raise DataError(f"{file.path}: column {name!r} holds {found}, not tokens. Pack text with `tokenizer`.")
-    stretches = np.array([[0, column.size]])
+    if not is_ours or not column.type.is_number or "int" not in column.type.dtype or has_placeholders:
+        found = column.label if is_ours else "padded rows"
+        raise DataError(f"{table.path}: column {name!r} holds {found}, not tokens. Pack text with `tokenizer`.")
+    wanted = whole_runs([table])
     if split:
-        rows = View(Shards([table]), ViewOptions()).rows_of_split((split,))
-        offsets, apart = np.r_[0, np.cumsum(table.shapes(name).prod(axis=1))], np.diff(rows) > 1
-        stretches = offsets[np.c_[rows[np.r_[True, apart]], rows[np.r_[apart, True]] + 1]]
-    return [(table.array(column, "values"), stretches)], table.digest
+        rows = View(Joined([table]), ViewOptions()).rows_of_split((split,))
+        wanted = np.c_[np.zeros_like(rows), rows, np.ones_like(rows)]
+    parts, runs = flatten([table], wanted)
+    packs = cast(list[Pack], parts)
+    stretches = np.c_[runs[:, :2], runs[:, 1] + runs[:, 2]]
+    for pack, own in zip(packs, grouped(runs[:, 0])):
+        stretches[own, 1:] = pack.offsets_at(name, stretches[own, 1:].reshape(-1)).reshape(-1, 2)
+    return _Tokens([pack.array(pack.schema.columns[name], "values") for pack in packs], stretches, table)
 
 
 class WindowDataset(Dataset[dict[str, torch.Tensor]]):
@@ -69,19 +87,20 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         if min(self.window_size, self.stride) < 1:
             raise RecipeError("`window_size` and `stride` must be at least 1.")
         files = hdf5_files(path, version)
-        found = [_runs(file, column, split) for file in files]
-        self.digest = combined_digest([digest for _, digest in found])
-        runs = [(array, stretches) for arrays, _ in found for array, stretches in arrays if array.size]
-        self._arrays = [array for array, _ in runs]
-        borrowed = [path for array in self._arrays for path in array.files]
-        self._content = Content(files, [digest for _, digest in found], [column], borrowed)
+        found = [_tokens_in(file, column, split) for file in files]
+        self._versions = [tokens.table for tokens in found if isinstance(tokens.table, FolderPack)]  # held from pruning
+        digests = [tokens.table.digest if tokens.table else None for tokens in found]
+        self.digest = combined_digest(digests)
+        self._arrays = [array for tokens in found for array in tokens.arrays]
+        self._content = Content(files, digests, [column], [path for array in self._arrays for path in array.files])
         for array in self._arrays:
-            if array.dtype.kind not in "iub":
+            if array.size and array.dtype.kind not in "iub":
                 raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
         # Each stretch has its array, where it starts there, and where it starts in the stream.
-        stretches = np.concatenate([np.empty((0, 2), np.int64), *(stretches for _, stretches in runs)])
-        self._owners = np.repeat(np.arange(len(runs)), [len(stretches) for _, stretches in runs])
-        self._starts, self._edges = stretches[:, 0], np.r_[0, np.cumsum(stretches[:, 1] - stretches[:, 0])]
+        firsts = np.cumsum([0, *(len(tokens.arrays) for tokens in found)])
+        stretches = np.concatenate([tokens.stretches + np.array([at, 0, 0]) for at, tokens in zip(firsts, found)])
+        self._owners, self._starts, stops = stretches[stretches[:, 1] < stretches[:, 2]].T.copy()
+        self._edges = np.r_[0, np.cumsum(stops - self._starts)]
         self.token_count = int(self._edges[-1])
         if self.token_count <= window_size:
             raise DataError(f"{column!r} has {self.token_count:,} tokens, too few for one window of {window_size:,}.")
@@ -92,7 +111,7 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
     def _tokens(self, windows: Array) -> Array:
         positions, size = windows * self.stride, self.window_size + 1
         if len(self._starts) == 1:
-            return self._within(0, positions + self._starts[0])
+            return self._within(self._owners[0], positions + self._starts[0])
         stretches = np.searchsorted(self._edges, positions, "right") - 1
         owners, starts = self._owners[stretches], positions - self._edges[stretches] + self._starts[stretches]
         inside = positions + size <= self._edges[stretches + 1]
@@ -142,6 +161,6 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
             f"{self.split or 'all'}: {self.window_size} every {self.stride}",
             batch_size,
             shuffle,
-            only_copies=all(array.layout.offset is not None for array in self._arrays),
+            only_copies=all(array.layout.offset is not None for array in self._arrays if array.size),
             **options,
         )

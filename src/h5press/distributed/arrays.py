@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
-import h5py
 import numpy as np
 
 from h5press.errors import FileError, RecipeError, missing_extra
-from h5press.storage.files import FileRef, StrPath, hdf5_errors
-from h5press.storage.lazy_array import ArraysByName, LazyArray
-from h5press.storage.locate import dataset_keys, resolve
+from h5press.format.arrays import LazyArray, array_keys
+from h5press.storage.arrays import ArraysByName, StoredArray
+from h5press.storage.files import FileRef, StrPath
 from h5press.storage.threads import core_count
 
 try:
@@ -31,7 +31,7 @@ def _client() -> Any:
         return None
 
 
-def _part_shape(array: LazyArray, distaxes: Axes) -> tuple[int, ...]:
+def _part_shape(array: StoredArray, distaxes: Axes) -> tuple[int, ...]:
     """Halves the longest of `distaxes` until the parts are small enough, and enough for the workers."""
     try:
         every = range(array.ndim)
@@ -51,7 +51,7 @@ def _part_shape(array: LazyArray, distaxes: Axes) -> tuple[int, ...]:
     return tuple(max(1, size) for size in part)
 
 
-def _as_dask(array: LazyArray, distaxes: Axes) -> Any:
+def _as_dask(array: StoredArray, distaxes: Axes) -> Any:
     part = _part_shape(array, distaxes)
     name = f"h5press-{dask.base.tokenize(array, part)}"
     meta = np.empty((0,) * array.ndim, array.dtype)
@@ -104,11 +104,10 @@ class ArrayTree(Mapping[str, Any]):
 def open(filename: StrPath, datapath: str, distaxes: Axes = "all", *, version: str | None = None) -> Any:
     """As `open_dset` for a dataset. For a group, an `ArrayTree` of all the datasets below it."""
     file = FileRef.to(filename, version)
-    with hdf5_errors(file.path):
-        is_group = isinstance(resolve(file, datapath)[1], h5py.Group)
-    if not is_group:
+    keys = array_keys(file, datapath)
+    if keys == [""]:
         return _as_dask(LazyArray(file, datapath), distaxes)
-    arrays = ArraysByName(file, datapath, dataset_keys(file, datapath))
+    arrays = ArraysByName(partial(LazyArray, file), datapath, keys)
     leaves = {key: _as_dask(array, distaxes if array.ndim else "all") for key, array in arrays.readable.items()}
     return ArrayTree(leaves | {key: FileError(cause) for key, cause in arrays.failures.items()})
 

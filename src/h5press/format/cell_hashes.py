@@ -8,14 +8,14 @@ from xxhash import xxh3_64_intdigest
 from h5press.errors import DataError
 from h5press.format.encode import convert
 from h5press.format.padded import row_blocks
-from h5press.format.table import Table
+from h5press.format.readable import Readable
 from h5press.format.types import ValueType, unify
 from h5press.storage.files import Array
 
 MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
-def common_types(before: Table, after: Table) -> dict[str, ValueType | None]:
+def common_types(before: Readable, after: Readable) -> dict[str, ValueType | None]:
     """A column that was merely widened has not changed in every row."""
     types: dict[str, ValueType | None] = {}
     for name in before.schema.columns.keys() & after.schema.columns.keys():
@@ -26,7 +26,7 @@ def common_types(before: Table, after: Table) -> dict[str, ValueType | None]:
     return dict(sorted(types.items()))
 
 
-def cell_hashes(table: Table, name: str, common: ValueType | None) -> Array:
+def cell_hashes(table: Readable, name: str, common: ValueType | None) -> Array:
     hashes = np.empty(table.schema.length, np.uint64)
     for rows in row_blocks(table.schema.columns[name]):
         cells = table.read([name], rows)[0]

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -60,7 +59,7 @@ class Cells:
         return rows if self.type.ndim == 1 else [row.reshape(s) for row, s in zip(rows, self.shapes.tolist())]
 
     def blobs(self) -> list[bytes]:
-        data, bounds = self.values.tobytes(), self.offsets().tolist()
+        data, bounds = self.values.tobytes(), (self.offsets() * self.values.itemsize).tolist()
         return [data[start:stop] for start, stop in zip(bounds, bounds[1:])]
 
     def types_seen(self) -> dict[ValueType, int]:
@@ -86,6 +85,17 @@ class Cells:
         if shapes[~mask].any():
             raise FileError("A missing value has a size, so the file is damaged. Run h5press verify on it.")
         return Cells(self.type, int(mask.sum()), self.values, shapes[mask])
+
+    def slice(self, rows: range) -> "Cells":
+        """The values are not copied."""
+        first, last = rows.start, rows.stop
+        present = None if self.present is None else self.present[first:last]
+        if isinstance(self.shapes, tuple):
+            size = math.prod(self.shapes)
+            return Cells(self.type, len(rows), self.values[first * size : last * size], self.shapes, present)
+        lengths = self.lengths()
+        values = self.values[lengths[:first].sum() : len(self.values) - lengths[last:].sum()]
+        return Cells(self.type, len(rows), values, self.shapes[first:last], present)
 
     def take(self, rows: Array) -> "Cells":
         present = None if self.present is None else self.present[rows]
@@ -151,20 +161,3 @@ class Profile:
     @property
     def nbytes(self) -> int:
         return self.size * self.type.storage.itemsize
-
-    def to_json(self) -> list[Any]:
-        return [
-            list(self.type),
-            self.count,
-            self.size,
-            self.missing,
-            self.low,
-            self.high,
-            [[list(t), row] for t, row in self.seen.items()],
-        ]
-
-    @staticmethod
-    def from_json(fields: list[Any]) -> "Profile":
-        value_type, count, size, missing, low, high, seen = fields
-        types = {ValueType(*found): row for found, row in seen}
-        return Profile(ValueType(*value_type), count, size, missing, tuple(low), tuple(high), types)

@@ -6,10 +6,10 @@ Each function returns None for a column that it does not know. tests/test_fast_p
 from collections.abc import Callable
 from typing import Any
 
+from h5press.format.readable import Direct, Readable
 from h5press.format.schema import Column
 from h5press.format.table import Pack
 from h5press.storage.contiguous import ContiguousReader
-from h5press.storage.files import Array, OpenFile
 
 # A larger row is read with one system call, which on a cold cache beats a page fault for each 4 KiB.
 _MOST_MAPPED_BYTES = 16 << 10
@@ -19,9 +19,9 @@ def _is_plain_numbers(column: Column) -> bool:
     return column.type.is_number and column.type.leaf != "pil" and column.type.dtype == column.type.storage.name
 
 
-def value_getter(pack: Pack, opened: OpenFile, column: Column) -> Callable[[int], Any] | None:
+def value_getter(pack: Pack, column: Column) -> Callable[[int], Any] | None:
     """From a row to its value."""
-    readers = [pack.array(column, role).reader(opened) for role in column.streams]
+    readers = [pack.array(column, role).reader(pack.file.open()) for role in column.streams]
     values, leaf = readers[0], column.type.leaf
     is_mapped = all(isinstance(reader, ContiguousReader) for reader in readers)
     if column.missing or column.whole or not is_mapped or not isinstance(values, ContiguousReader):
@@ -55,8 +55,8 @@ def value_getter(pack: Pack, opened: OpenFile, column: Column) -> Callable[[int]
     return lambda row: from_numpy(get(row))
 
 
-def batch_getter(pack: Pack, opened: OpenFile, column: Column) -> Callable[[Array], Any] | None:
-    """From rows to one tensor, or to a list of text."""
+def batch_getter(pack: Direct, column: Column) -> Callable[[Any], Any] | None:
+    """From located rows to one tensor, or to a list of text."""
     from torch import from_numpy
 
     if column.missing or column.whole:
@@ -66,11 +66,11 @@ def batch_getter(pack: Pack, opened: OpenFile, column: Column) -> Callable[[Arra
         return lambda rows: _texts(pack, column, pack.row_buffers(name, rows)[0])
     if column.shape is None or not _is_plain_numbers(column) or column.type.storage.char in "gG":
         return None
-    take = pack.array(column, "values").reader(opened).take
+    take = pack.taker(column)
     return lambda rows: from_numpy(take(rows))
 
 
-def _texts(pack: Pack, column: Column, buffers: list[Any]) -> list[str]:
+def _texts(pack: Readable, column: Column, buffers: list[Any]) -> list[str]:
     try:
         # One decode and one split are twice as quick as a decode for each row, unless a text holds the separator.
         texts = b"\0".join(buffers).decode("utf-8", "surrogatepass").split("\0")

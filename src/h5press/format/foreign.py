@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import h5py
@@ -12,13 +13,14 @@ from h5press.errors import DataError, FileError
 from h5press.format.cells import Cells
 from h5press.format.encode import convert, encode
 from h5press.format.nested import Typed
+from h5press.format.readable import Outline, Rows
 from h5press.format.schema import RESERVED, Column, Schema
 from h5press.format.structure import Structure
-from h5press.format.table import Rows, Table
+from h5press.format.table import Table
 from h5press.format.types import BYTES, EMPTY, NESTED, STR
 from h5press.format.values import number_type, whole
+from h5press.storage.arrays import ArraysByName, StoredArray
 from h5press.storage.files import Array, FileRef, hdf5_errors
-from h5press.storage.lazy_array import ArraysByName
 from h5press.storage.locate import dataset_keys, natural_key, resolve
 
 _JSON_ATTRIBUTES = ("info", "user_attrs", "file_kwds", "load_as_complex", "src_np_dtypes")
@@ -42,7 +44,7 @@ class ForeignTable(Table):
         self.shape_columns = {name: name + end for end in suffixes for name in names if name + end in names}
         names = [name for name in names if not only or name in only or name in map(self.shape_columns.get, only)]
         names = [name for name in names if name != RESERVED]
-        self._arrays = ArraysByName(file, folder, names)
+        self._arrays = ArraysByName(partial(StoredArray, file), folder, names)
         self._encoding = str(self._attrs.get("encoding", "utf-8"))
         length = self._common_length(f"{file.path}{key if key != '/' else ''}")
         if manifest:  # our own padded layout: the schema knows what each value was
@@ -102,11 +104,10 @@ class ForeignTable(Table):
     def value_record(self, name: str) -> Any:
         return super().value_record(name) if self.manifest else self._attrs.get(name)
 
-    def shapes(self, name: str) -> Array:
-        key = self._keys[name]
-        if key in self.shape_columns:
-            return np.asarray(self._arrays[self.shape_columns[key]], np.int64).reshape(self.schema.length, -1)
-        return self.read([name], range(self.schema.length))[0].shape_table()
+    def outline(self, name: str, rows: Rows) -> Outline:
+        if (key := self.shape_columns.get(self._keys[name])) is None:
+            return super().outline(name, rows)
+        return Outline(self._block(key, rows).astype(np.int64).reshape(len(rows), -1 if len(rows) else 0))
 
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         return [self._read(self.schema.columns[name], self._keys[name], rows) for name in names]

@@ -3,7 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from h5press.errors import FileError
+from h5press.errors import FileError, RecipeError
+from h5press.format.folder.version import FOLDER_LAYOUT, FolderPack, is_version
 from h5press.format.foreign import ForeignTable
 from h5press.format.records import is_pack, read_record
 from h5press.format.table import Pack, Table
@@ -12,12 +13,16 @@ from h5press.storage.files import FileRef, StrPath
 
 def open_table(file: FileRef, key: str | None = None, only: Sequence[str] | None = None) -> Table:
     """`key` names a group or dataset inside the file. `only` leaves out a foreign file's other datasets."""
+    if key is not None and is_version(file):
+        raise RecipeError(f"A folder pack has no groups, so {key!r} cannot be named in its path. Select that column.")
     if key is not None or not is_pack(file):
         return ForeignTable(file, key or "/", {}, only)
     schema = read_record(file, "schema")
     if schema is None:
         raise FileError(f"{file.path} is damaged: it has no schema. Pack it again.")
     manifest = json.loads(schema)
+    if manifest["layout"] == FOLDER_LAYOUT:
+        return FolderPack(file, manifest)
     return ForeignTable(file, "/", manifest) if manifest["layout"] == "padded" else Pack(file, manifest)
 
 

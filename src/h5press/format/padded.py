@@ -11,8 +11,8 @@ import numpy as np
 from h5press.errors import DataError
 from h5press.format.cells import Cells
 from h5press.format.foreign import padded_name
+from h5press.format.readable import Readable
 from h5press.format.schema import RESERVED, Column, Schema
-from h5press.format.table import Table
 from h5press.format.types import BYTES, TEXT_LEAVES
 from h5press.storage.files import Array
 
@@ -51,7 +51,7 @@ def check_paddable(schema: Schema, shape_suffix: str) -> None:
 
 
 def write_padded(
-    table: Table, file: h5py.File, options: dict[str, dict[str, Any]], suffix: str, encoding: str, vlen: bool
+    table: Readable, file: h5py.File, options: dict[str, dict[str, Any]], suffix: str, encoding: str, vlen: bool
 ) -> None:
     schema = table.schema
     added, source_dtypes = [RESERVED], {}
@@ -84,7 +84,7 @@ def write_padded(
     )
 
 
-def _strings(table: Table, column: Column, rows: range, encoding: str, vlen: bool) -> list[bytes]:
+def _strings(table: Readable, column: Column, rows: range, encoding: str, vlen: bool) -> list[bytes]:
     strings = table.read([column.name], rows)[0].blobs()
     for row, data in zip(rows, list(strings)):
         try:

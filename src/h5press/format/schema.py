@@ -1,7 +1,7 @@
 """What a pack's columns are, and which HDF5 datasets hold each of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -119,6 +119,30 @@ class Schema:
     structure: Structure
     length: int
     columns: dict[str, Column]
+
+    @staticmethod
+    def of(structure: Structure, profiles: Mapping[str, Sequence[Profile]]) -> "Schema":
+        """From profiles of one type for each column, which together cover the rows."""
+        length = sum(profile.count for profile in profiles[structure.names[0]])
+        columns = {
+            name: Column.of(name, path, profiles[name][0].type, length, profiles[name])
+            for name, path in zip(structure.names, structure.hdf5_paths)
+        }
+        return Schema(structure, length, columns)
+
+    @staticmethod
+    def of_types(structure: Structure, types: Mapping[str, ValueType]) -> "Schema":
+        """For rows whose shapes and gaps are not known yet, so it allows for any."""
+        paths = zip(structure.names, structure.hdf5_paths)
+        return Schema(structure, 0, {name: Column(name, path, types[name], 0, 0, None, (), 1) for name, path in paths})
+
+    @property
+    def types(self) -> dict[str, ValueType]:
+        return {name: column.type for name, column in self.columns.items()}
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(stream.nbytes for column in self.columns.values() for stream in column.streams.values())
 
     def to_json(self) -> dict[str, Any]:
         columns = [column.to_json() for column in self.columns.values()]

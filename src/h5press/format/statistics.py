@@ -8,8 +8,8 @@ import numpy as np
 
 from h5press.format.decode import to_rows
 from h5press.format.padded import row_blocks
+from h5press.format.readable import Readable
 from h5press.format.schema import Column
-from h5press.format.table import Pack
 from h5press.format.types import as_numbers
 from h5press.storage.files import Array
 
@@ -57,7 +57,7 @@ def _histogram(sample: Array) -> dict[str, Any]:
     return {"from": low, "to": high, "counts": np.bincount(positions, minlength=bins).tolist()}
 
 
-def summarise(pack: Pack, column: Column, tallies: Sequence[Tally], classes: list[str] | None) -> dict[str, Any]:
+def summarise(pack: Readable, column: Column, tallies: Sequence[Tally], classes: list[str] | None) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if tallies:
         found["nans"] = sum(part.nans for part in tallies)
@@ -67,7 +67,7 @@ def summarise(pack: Pack, column: Column, tallies: Sequence[Tally], classes: lis
             found["histogram"] = _histogram(sample)
     if column.shape is None and column.missing < column.length:
         lengths = pack.decoded_shapes(column.name)[:, -1]
-        lengths = lengths[pack.array(column, "present")[:]] if column.missing else lengths
+        lengths = lengths[pack.outline(column.name, range(column.length)).present] if column.missing else lengths
         sample = lengths[:: max(1, len(lengths) // _SAMPLE_SIZE) | 1]
         middle = np.percentile(sample, [50, 90, 99], method="nearest").tolist()
         found["lengths"] = dict(

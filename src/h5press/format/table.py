@@ -2,46 +2,34 @@
 
 import json
 import math
-from collections.abc import Sequence
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from h5press.errors import FileError
-from h5press.format.cells import Cells, Profile
+from h5press.format.cells import Cells
+from h5press.format.readable import Direct, Outline, Readable, Rows
 from h5press.format.records import LEDGER, read_record
 from h5press.format.schema import Column, Schema
 from h5press.format.types import ENCODED_LEAVES
 from h5press.format.values import loads
+from h5press.storage.arrays import StoredArray, open_arrays
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.files import Array, FileRef, OpenFile
-from h5press.storage.lazy_array import LazyArray, open_arrays
 from h5press.storage.readers import Reader
 
-Rows = range | Array
-"""A range with a step of 1, or positions. Either is known to be in bounds."""
 
-
-class Table:
-    """What packs and other people's files have in common. `manifest` is empty for a file that is not a pack."""
-
-    schema: Schema
+class Table(Readable):
+    """Rows that a file holds or describes. `manifest` is empty for a file that is not a pack."""
 
     def __init__(self, file: FileRef, manifest: dict[str, Any]) -> None:
-        self.file = file
+        self.file, self.path = file, file.path
         self.manifest = manifest
 
-    def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
-        raise NotImplementedError
-
-    def shapes(self, name: str) -> Array:
-        """The shape of every row of a column, without reading its values."""
-        raise NotImplementedError
-
-    def decoded_shapes(self, name: str) -> Array:
-        """As `shapes`, but for images and audio those that they have when they are read."""
-        return self.shapes(name)
+    @property
+    def stored_bytes(self) -> int:
+        return self.file.identity.size
 
     @property
     def digest(self) -> str | None:
@@ -76,16 +64,16 @@ class Table:
         return dict(self.json_record("classes", {}))
 
 
-class Pack(Table):
+class Pack(Table, Direct):
     """A file in h5press's own layout. A dataset is located only when its column is first read."""
 
     def __init__(self, file: FileRef, manifest: dict[str, Any], schema: Schema | None = None) -> None:
         super().__init__(file, manifest)
         self.schema = schema or Schema.from_json(manifest, file.path)
-        self._arrays: dict[str, LazyArray] = {}
+        self._arrays: dict[str, StoredArray] = {}
         self._decoded_shapes: dict[str, Array] = {}
 
-    def array(self, column: Column, role: str) -> LazyArray:
+    def array(self, column: Column, role: str) -> StoredArray:
         stream = column.streams[role]
         array = self._arrays.get(stream.path)
         if array is None:
@@ -97,9 +85,6 @@ class Pack(Table):
                 raise self.damaged(column, "some chunks are missing")
             self._arrays[stream.path] = array
         return array
-
-    def damaged(self, column: Column, cause: str) -> FileError:
-        return FileError(f"{self.file.path}, column {column.name!r}, is damaged: {cause}. Run h5press verify on it.")
 
     def _reader(self, opened: OpenFile, column: Column, role: str) -> Reader:
         return self.array(column, role).reader(opened)
@@ -125,9 +110,20 @@ class Pack(Table):
         starts, stops, shapes = self._locate(opened, column, rows)
         return Cells(column.type, len(rows), values.join(starts, stops), shapes, present)
 
+    def check(self) -> OpenFile:
+        return self.file.check()
+
+    def locate(self, rows: Array) -> Array:
+        return rows
+
+    def vouch(self, located: Any) -> None:
+        self.file.check()
+
+    def taker(self, column: Column) -> Callable[[Array], Array]:
+        return self._reader(self.file.open(), column, "values").take
+
     def row_buffers(self, name: str, rows: Array) -> tuple[list[Any], Array]:
-        """The bytes and shapes of a ragged column's rows, for a caller that copies them to places of its own."""
-        opened, column = self.file.check(), self.schema.columns[name]
+        opened, column = self.file.open(), self.schema.columns[name]
         starts, stops, shapes = self._locate(opened, column, rows)
         return self._reader(opened, column, "values").pieces(starts, stops), shapes
 
@@ -166,36 +162,37 @@ class Pack(Table):
         start, stop, shapes, present = self._index_range(opened, column, rows)
         return Cells(column.type, len(rows), self._reader(opened, column, "values").flat(start, stop), shapes, present)
 
-    def profile(self, name: str, rows: range) -> Profile:
+    def outline(self, name: str, rows: Rows) -> Outline:
         column = self.schema.columns[name]
-        _, _, shapes, present = self._index_range(self.file.check(), column, rows)
-        return Profile.of(column.type, len(rows), shapes, present)
-
-    def shapes(self, name: str) -> Array:
-        column = self.schema.columns[name]
-        shapes = self._index_range(self.file.check(), column, range(column.length))[2]
+        if column.shape is not None and not column.missing:
+            return Outline(column.shape)
+        opened = self.file.check()
+        if isinstance(rows, range):
+            found = Outline(*self._index_range(opened, column, rows)[2:])
+        else:
+            present = self._reader(opened, column, "present").take(rows) if column.missing else None
+            found = Outline(self._locate(opened, column, rows)[2] if column.shape is None else column.shape, present)
         self.file.check()
-        return np.broadcast_to(np.asarray(shapes, np.int64), (column.length, column.type.ndim))
+        return found
+
+    def offsets_at(self, name: str, rows: Array) -> Array:
+        """How many values come before each of these rows. One past the last row may be among them."""
+        column = self.schema.columns[name]
+        if column.shape is not None:
+            return rows * math.prod(column.shape)
+        offsets = self.array(column, "offsets").read(lambda reader: reader.take(rows))
+        if offsets.view(np.uint64).max() > column.size:
+            raise self.damaged(column, "its offsets are out of order")
+        return offsets
+
+    def column_record(self, kind: str, name: str) -> bytes | None:
+        return read_record(self.file, f"{kind}.{list(self.schema.columns).index(name)}") if self.manifest else None
 
     def decoded_shapes(self, name: str) -> Array:
-        """Without a record of them, they are read from the files' headers."""
-        column = self.schema.columns[name]
-        if column.type.leaf not in ENCODED_LEAVES:
+        if self.schema.columns[name].type.leaf not in ENCODED_LEAVES:
             return self.shapes(name)
         if name not in self._decoded_shapes:
-            record = self.manifest and read_record(self.file, f"sizes.{list(self.schema.columns).index(name)}")
-            found = np.frombuffer(record, "<i8") if record else self._measured(column)
-            self._decoded_shapes[name] = found.reshape(column.length, -1)
+            record = self.column_record("sizes", name)
+            found = np.frombuffer(record, "<i8") if record else super().decoded_shapes(name)
+            self._decoded_shapes[name] = found.reshape(self.length, -1)
         return self._decoded_shapes[name]
-
-    def _measured(self, column: Column) -> Array:
-        from h5press.format.audio import audio_shape
-        from h5press.format.images import image_shape
-
-        measure = audio_shape if column.type.leaf == "audio" else partial(image_shape, tag=column.type.mode)
-        step, shapes = max(1, (4 << 20) // max(1, *column.max_shape)), list[tuple[int, ...]]()
-        for start in range(0, column.length, step):
-            files = self.read([column.name], range(start, min(start + step, column.length)))[0].blobs()
-            shapes += [measure(data) if data else () for data in files]
-        ndim = max(map(len, shapes))
-        return np.array([shape or (0,) * ndim for shape in shapes], "<i8")

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5press.errors import DataError
+from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array
-from h5press.storage.lazy_array import LazyArray
 
 NUMBER_LEAVES = frozenset({"scalar", "numpy", "array", "list", "tensor", "pil"})
 TEXT_LEAVES = frozenset({"str", "path", "date", "datetime", "time", "timedelta", "decimal"})
@@ -67,7 +67,7 @@ def as_numbers(values: Array, dtype: str) -> Array:
     return values.view(dtype) if "64[" in dtype else values
 
 
-def dtype_name_of(array: LazyArray) -> str:
+def dtype_name_of(array: StoredArray) -> str:
     return "bfloat16" if array.dtype == np.uint16 and BFLOAT16_TAG in array.attrs else array.dtype.name
 
 

@@ -1,1 +1,1 @@
-"""The job, its workers and the six stages: scan, infer, create, fill, checksum and attributes."""
+"""Turns a source into a pack. Start reading at stages.py."""

@@ -12,10 +12,10 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
+from h5press.format.table import Table
+from h5press.format.writing.skeleton import Volume
 from h5press.sources.copies import own_copy
 from h5press.storage.files import Array
-
-PIECE_BYTES = 16 << 20
 
 
 class _Skip(enum.Enum):
@@ -56,22 +56,6 @@ class Inputs(NamedTuple):
 
     keys: list[str]
     facts: Array
-
-
-class Span(NamedTuple):
-    """Rows `start:stop` of the columns in `profiles`, described without reading their values."""
-
-    start: int
-    stop: int
-    profiles: dict[str, Profile]
-
-
-class Volume(NamedTuple):
-    """An array that is stored as it is. `depth` planes along `axis` make a span, and a layer of chunks."""
-
-    shape: tuple[int, ...]
-    axis: int
-    depth: int
 
 
 class Source:
@@ -117,8 +101,12 @@ class Source:
         """Several rows at once, as a list or an array for each column. None to have them read one by one."""
         return None
 
-    def spans(self) -> tuple[Structure, list[Span]] | None:
-        """All rows, if their shapes are known in advance. `cells` then reads them, and nothing is spooled."""
+    def stored(self) -> tuple[Structure, Table] | None:
+        """The pack that has these columns of all the rows, ready to be copied."""
+        return None
+
+    def profiles(self) -> tuple[Structure, dict[str, list[Profile]]] | None:
+        """Each column in consecutive parts, if their shapes are known in advance. `cells` then reads them."""
         return None
 
     def cells(self, name: str, start: int, stop: int) -> Cells:
@@ -149,13 +137,3 @@ def shown_path(path: str) -> str:
     """Shorter, where the path is below the working directory."""
     relative = os.path.relpath(path)
     return path if relative.startswith("..") else relative
-
-
-def cut_by_size(sizes: Array, limit: int = PIECE_BYTES) -> list[tuple[int, int]]:
-    """Ranges of consecutive entries whose sizes add up to about `limit`."""
-    ends = np.cumsum(sizes, dtype=np.int64)
-    edges = [0]
-    while edges[-1] < len(ends):
-        before = ends[edges[-1] - 1] if edges[-1] else 0
-        edges.append(max(edges[-1] + 1, int(np.searchsorted(ends, before + limit, "right"))))
-    return list(zip(edges, edges[1:]))

@@ -43,7 +43,7 @@ def walk(root: str, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[t
 def list_files(root: str, output: str | None) -> list[str]:
     own = output and os.path.relpath(os.path.realpath(output), os.path.realpath(root))
     paths = (folder + name for folder, names in walk(root) for name in names if name.lower() not in _README)
-    return [path for path in paths if path != own]
+    return [path for path in paths if path != own and not path.startswith(f"{own}/")]
 
 
 def suffix_of(path: str) -> str:

@@ -15,9 +15,10 @@ import numpy as np
 from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells, Profile
 from h5press.format.encode import encode
+from h5press.format.streams import SPAN_BYTES
 from h5press.format.structure import Structure
 from h5press.format.values import dumps, is_tensor
-from h5press.sources.base import PIECE_BYTES, Inputs, Source, Span, hash_texts
+from h5press.sources.base import Inputs, Source, hash_texts
 from h5press.sources.split_names import is_plainly_a_split
 from h5press.storage.files import Array
 
@@ -160,7 +161,7 @@ class Columns(Source):
         plain = all(part is not None and not isinstance(part[0], Mapping | tuple) for part in parts)
         return (self._structure, parts) if plain else None
 
-    def spans(self) -> tuple[Structure, list[Span]] | None:
+    def profiles(self) -> tuple[Structure, dict[str, list[Profile]]] | None:
         leaves, length = self._leaves, self.length or 0
         if not all(_is_array(leaf) and (is_tensor(leaf) or leaf.dtype.kind in "biufcmM") for leaf in leaves.values()):
             return None
@@ -168,14 +169,14 @@ class Columns(Source):
             return None
         types = {name: self.cells(name, 0, 0).type for name in leaves}
         row_bytes = sum(math.prod(leaves[name].shape[1:]) * found.storage.itemsize for name, found in types.items())
-        edges = [*range(0, length, max(1, PIECE_BYTES // max(1, row_bytes))), length]
+        edges = [*range(0, length, max(1, SPAN_BYTES // max(1, row_bytes))), length]
         if lazy := [leaf for leaf in leaves.values() if hasattr(leaf, "__dask_graph__")]:
             edges = [0, *np.unique(np.cumsum(lazy[0].chunks[0])).tolist()]  # so that each chunk is computed once
-        return self._structure, [
-            Span(a, b, {name: Profile.of(types[name], b - a, tuple(leaves[name].shape[1:])) for name in leaves})
-            for a, b in zip(edges, edges[1:])
-            if b > a
-        ]
+        counts = [b - a for a, b in zip(edges, edges[1:]) if b > a]
+        shapes = {name: tuple(leaf.shape[1:]) for name, leaf in leaves.items()}
+        return self._structure, {
+            name: [Profile.of(types[name], count, shapes[name]) for count in counts] for name in leaves
+        }
 
     def cells(self, name: str, start: int, stop: int) -> Cells:
         return encode(self._slice(self._leaves[name], start, stop))

@@ -9,6 +9,7 @@ import h5py
 
 from h5press.errors import RecipeError
 from h5press.format import images
+from h5press.format.arrays import LazyArray
 from h5press.format.foreign import ForeignTable, UnevenError
 from h5press.format.opening import open_table
 from h5press.format.structure import Structure
@@ -24,7 +25,7 @@ from h5press.sources.table_layout import finished_files, path_columns
 from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
 from h5press.storage.files import FileRef, without_version
-from h5press.storage.lazy_array import LazyArray
+from h5press.storage.index import is_folder_pack
 from h5press.storage.locate import dataset_keys, expand_glob, natural_key, split_path, wild_part
 
 
@@ -35,7 +36,7 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     path = recipe.source
     if path is None:
         raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
-    if os.path.isdir(path):
+    if os.path.isdir(path) and not is_folder_pack(path):
         return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
     if not os.path.exists(path) and (matches := expand_glob(path)):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
@@ -51,7 +52,7 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
         return _open_numpy(file, recipe, scratch)
     if is_tiff(name):
         return Volumes({"raw": open_tiff(file)}, file)
-    if h5py.is_hdf5(without_version(file)[0]):
+    if is_folder_pack(without_version(file)[0]) or h5py.is_hdf5(without_version(file)[0]):
         return _open_hdf5(FileRef.to(file), key, recipe)
     if table_format(name) or holds_media([name]) or suffix_of(name) == ".txt":
         return _open_files(file, os.path.dirname(file), [name], recipe, scratch)
@@ -109,14 +110,14 @@ def _open_hdf5(file: FileRef, key: str | None, recipe: Recipe) -> Source:
         names = dataset_keys(file, key or "/")
         chosen = _selected(dict.fromkeys(names), recipe, file.path)
         return _from_arrays({name: LazyArray(file, f"{key or ''}/{name}") for name in chosen}, file.path)
-    columns = _selected(table.schema.columns, recipe, file.path)
+    columns = _selected(table.schema.columns, recipe, table.path)
     if isinstance(table, ForeignTable):
         if "item_type" not in table.attrs and all(column.shape is not None for column in columns.values()):
             return _from_arrays({name: table.arrays[name] for name in columns}, file.path)
         return StoredRows(table, list(columns))
     source = StoredRows(table, list(columns))
     if table.manifest.get("volumes"):
-        return Volumes({name: LazyArray(file, column.path) for name, column in columns.items()}, file.path)
+        return Volumes({name: LazyArray(file, column.path) for name, column in columns.items()}, table.path)
     return source
 
 
@@ -134,7 +135,7 @@ def _expanded(arrays: dict[str, str]) -> dict[str, str]:
 
 
 def _open_volume(path: str, scratch: Path) -> Any:
-    if os.path.isdir(path):
+    if os.path.isdir(path) and not is_folder_pack(path):
         return SliceFolder(path, [name for name in list_files(path, None) if suffix_of(name) in images.SUFFIXES])
     file, key = split_path(path)
     if suffix_of(file) == ".npz":

@@ -1,4 +1,4 @@
-"""The rows of an HDF5 file: a pack to recompress, subset or update, or someone else's table."""
+"""Stored rows: a pack to recompress, subset or update, or someone else's table."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,25 +6,18 @@ from typing import Any
 import numpy as np
 
 from h5press.errors import FileError, RecipeError
-from h5press.format.cells import Cells
-from h5press.format.checksums import find_damage
+from h5press.format.damage import find_damage
 from h5press.format.decode import to_rows
 from h5press.format.nested import Typed
+from h5press.format.readable import Direct, Rows
 from h5press.format.records import read_record
 from h5press.format.structure import Structure
-from h5press.format.table import Pack, Rows, Table
+from h5press.format.table import Table
 from h5press.format.types import ENCODED_LEAVES
 from h5press.recipe import suggest
-from h5press.sources.base import Source, Span, cut_by_size, identities_of, shown_path
+from h5press.sources.base import Source, identities_of, shown_path
 from h5press.sources.kept import Kept, transform_keeping_bytes
 from h5press.storage.files import Array
-
-
-def row_bytes(pack: Pack, names: Sequence[str]) -> Array:
-    sizes = np.zeros(pack.schema.length, np.int64)
-    for name in names:
-        sizes += pack.shapes(name).prod(axis=1) * pack.schema.columns[name].type.storage.itemsize + 1
-    return sizes
 
 
 def row_identities(table: Table) -> Array | None:
@@ -41,7 +34,7 @@ class StoredRows(Source):
     kind = "hdf5"
 
     def __init__(self, table: Table, names: Sequence[str] | None = None, rows: Array | None = None) -> None:
-        super().__init__(table.file.path)
+        super().__init__(table.path)
         if table.manifest and (damage := find_damage(table)):
             raise FileError(f"{shown_path(self.location)} is damaged, so it is not copied: {damage[0]}")
         for name in names or ():
@@ -85,14 +78,5 @@ class StoredRows(Source):
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]]:
         return self._structure, list(self._table.read(self._names, self._range(start, stop)))
 
-    def spans(self) -> tuple[Structure, list[Span]] | None:
-        table = self._table
-        if not isinstance(table, Pack) or self._rows is not None:
-            return None
-        return self._structure, [
-            Span(start, stop, {name: table.profile(name, range(start, stop)) for name in self._names})
-            for start, stop in cut_by_size(row_bytes(table, self._names))
-        ]
-
-    def cells(self, name: str, start: int, stop: int) -> Cells:
-        return self._table.read([name], range(start, stop))[0]
+    def stored(self) -> tuple[Structure, Table] | None:
+        return (self._structure, self._table) if isinstance(self._table, Direct) and self._rows is None else None

@@ -1,6 +1,5 @@
 """Arrays that are each stored whole, as a plain dataset, a slab at a time."""
 
-import itertools
 import math
 from typing import Any
 
@@ -11,9 +10,9 @@ from h5press.format.cells import Cells, Profile
 from h5press.format.encode import encode
 from h5press.format.structure import Structure
 from h5press.format.values import number_type
-from h5press.sources.base import Source, Span, Volume
+from h5press.format.writing.skeleton import CHUNK_SIDE, Volume
+from h5press.sources.base import Source
 
-CHUNK_SIDE = 32
 _SLAB_BYTES = 64 << 20
 
 
@@ -39,15 +38,16 @@ class Volumes(Source):
     def item(self, index: int) -> Any:
         raise RecipeError("`arrays` stores volumes as they are, so it takes no transform, dtypes or split.")
 
-    def spans(self) -> tuple[Structure, list[Span]]:
-        """A span counts planes: positions on the depth axis and all axes before it."""
-        spans = []
+    def profiles(self) -> tuple[Structure, dict[str, list[Profile]]]:
+        """They count planes: positions on the depth axis and all axes before it."""
+        found = {}
         for name, (shape, axis, depth) in self.volumes.items():
             plane = number_type("array", self._arrays[name].dtype, len(shape) - axis - 1)
-            for stack, start in itertools.product(range(math.prod(shape[:axis])), range(0, shape[axis], depth)):
-                first, count = stack * shape[axis] + start, min(depth, shape[axis] - start)
-                spans.append(Span(first, first + count, {name: Profile.of(plane, count, shape[axis + 1 :])}))
-        return Structure.flat(list(self.volumes)), spans
+            counts = [min(depth, shape[axis] - start) for start in range(0, shape[axis], depth)] * math.prod(
+                shape[:axis]
+            )
+            found[name] = [Profile.of(plane, count, shape[axis + 1 :]) for count in counts]
+        return Structure.flat(list(self.volumes)), found
 
     def cells(self, name: str, start: int, stop: int) -> Cells:
         shape, axis, _ = self.volumes[name]

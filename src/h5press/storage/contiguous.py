@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+import resource
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +13,10 @@ import numpy as np
 from h5press.storage import buffers
 from h5press.storage.files import Array, RawFile, read_exactly
 from h5press.storage.locate import Layout
+from h5press.storage.maps import JoinedMap
 from h5press.storage.readers import Reader
-from h5press.storage.threads import idle_cores, spread
+from h5press.storage.threads import THREADED_COPY_BYTES, idle_cores, spread
 
-_THREADED_BYTES = 4 << 20
 _WARM_STREAK, _WARM_INTERVAL = 8, 32
 
 
@@ -24,9 +26,10 @@ class Prefetcher:
     That costs a system call a range, so it is done only while spot checks find pages missing.
     """
 
-    def __init__(self, file: RawFile) -> None:
+    def __init__(self, file: "RawFile | JoinedMap") -> None:
         self._file = file
         self._probe = [bytearray(1)]
+        self._major_faults = _major_faults()
         self._warm_checks = 0
         self._cold_batches = 0
 
@@ -52,25 +55,19 @@ class Prefetcher:
                     advise(mmap.MADV_WILLNEED, position, min(stop - position, 128 << 10))
 
     def _is_cached(self, offset: int) -> bool:
-        try:
-            os.preadv(self._file.descriptor, self._probe, offset, os.RWF_NOWAIT)
-        except BlockingIOError:
-            return False
-        except (OSError, AttributeError):
-            # No way to ask (macOS, tmpfs, NFS): take a process that keeps waiting for pages as the sign.
-            return not _faulted_lately()
-        return True
+        if isinstance(self._file, RawFile):
+            with suppress(OSError, AttributeError):
+                try:
+                    return bool(os.preadv(self._file.descriptor, self._probe, offset, os.RWF_NOWAIT))
+                except BlockingIOError:
+                    return False
+        # No way to ask (macOS, tmpfs, NFS, no descriptor): take a process that keeps waiting for pages as the sign.
+        before, self._major_faults = self._major_faults, _major_faults()
+        return self._major_faults == before
 
 
-_major_faults = 0
-
-
-def _faulted_lately() -> bool:
-    import resource
-
-    global _major_faults
-    before, _major_faults = _major_faults, resource.getrusage(resource.RUSAGE_SELF).ru_majflt
-    return _major_faults > before
+def _major_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_majflt
 
 
 class ContiguousReader(Reader):
@@ -110,7 +107,7 @@ class ContiguousReader(Reader):
         if self._prefetcher.due():
             starts = rows * self._row_bytes + self._offset
             self._prefetcher.prepare(starts, starts + self._row_bytes)
-        if len(rows) * self._row_bytes < _THREADED_BYTES:
+        if len(rows) * self._row_bytes < THREADED_COPY_BYTES:
             if self._is_aligned:
                 return self.random_view.take(rows, 0)
             taken = self._rows.take(rows, 0)

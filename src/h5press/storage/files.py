@@ -24,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5press.errors import FileError, H5pressError
+from h5press.storage.index import VERSIONS, is_folder_pack, last_number, read_index
 
 Array: TypeAlias = NDArray[Any]
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -35,6 +36,11 @@ def beside(path: StrPath, role: str) -> Path:
     """The hidden companion of an output: its `work` folder, `versions` folder or `lock`."""
     path = Path(path)
     return path.with_name(f".{path.name}.{role}")
+
+
+def anchor_in(folder: Path) -> Path:
+    """A folder pack's companions lie inside it, beside this name, since the folder may be a mount of its own."""
+    return folder / "pack"
 
 
 class Identity(NamedTuple):
@@ -156,14 +162,19 @@ class FileRef:
 
     @staticmethod
     def to(path: StrPath, version: str | None = None) -> "FileRef":
-        """The version that is at `path` now, or the kept one whose digest starts with `version`, or follows an @."""
+        """The version that is at `path` now, or the kept one whose digest starts with `version`, or follows an @.
+
+        For a folder pack, that is the file which describes the version.
+        """
         path, version = without_version(path) if version is None else (without_version(path)[0], version)
+        if is_folder_pack(path):
+            return _version_in(Path(os.path.realpath(path)), version)
         if version is not None:
             return _version_of(FileRef.to(path), version)
         named, path = os.path.abspath(path), os.path.realpath(path)
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
-            raise FileError(f"{path} is not a file. Name an HDF5 file.")
+            raise FileError(f"{path} is no file, and no folder pack. Name an HDF5 file or a pack.")
         return shared_ref(path, Identity.of(status), named)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -205,10 +216,14 @@ class FileRef:
         )
 
 
+def is_file_or_pack(path: str) -> bool:
+    return os.path.isfile(path) or is_folder_pack(path)
+
+
 def without_version(path: StrPath) -> tuple[str, str | None]:
     """The two parts of `FILE@DIGEST`."""
     file, _, digest = os.fspath(path).rpartition("@")
-    is_versioned = digest.isalnum() and os.path.isfile(file) and not os.path.exists(path)
+    is_versioned = digest.isalnum() and is_file_or_pack(file) and not os.path.exists(path)
     return (file, digest) if is_versioned else (os.fspath(path), None)
 
 
@@ -233,6 +248,24 @@ def _version_of(current: FileRef, digest: str) -> FileRef:
             ref = shared_ref(current.path, Identity.of(kept.stat()))
             found.append((ref, ref.open().h5.attrs.get("digest")))
     return found[pick_version([known for _, known in found], digest, current.path)][0]
+
+
+def _version_in(folder: Path, digest: str | None) -> FileRef:
+    index = read_index(folder)
+    entries = index.current_first()
+    entry = entries[0 if digest is None else pick_version([entry.digest for entry in entries], digest, folder)]
+    path = folder / VERSIONS / entry.file
+    try:
+        ref = FileRef.to(path)
+        with hdf5_errors(ref.path):
+            if ref.open().h5.attrs.get("digest") != entry.digest:
+                raise FileError(f"{path} is not the version that the index names")
+    except (FileNotFoundError, FileError) as error:
+        if last_number(folder) != index.number:
+            return _version_in(folder, digest)  # it was pruned just now
+        cause = error if isinstance(error, FileError) else f"{path} is missing"
+        raise FileError(f"{cause}. Run the pack again to repair it.") from None
+    return ref
 
 
 _refs: weakref.WeakValueDictionary[tuple[str, Identity], FileRef] = weakref.WeakValueDictionary()

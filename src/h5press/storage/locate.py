@@ -4,7 +4,7 @@ import glob
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ import numpy as np
 
 from h5press.errors import FileError, RecipeError
 from h5press.storage.codecs import Filter, can_run, filters_of
-from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors, without_version
+from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors, is_file_or_pack, without_version
+from h5press.storage.index import owning_folder
 
 _MOST_LINKS = 32
 _MOST_CHUNKS = 2**26
@@ -34,13 +35,24 @@ def natural_key(text: str) -> list[tuple[int, str]]:
     return [(int(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
-def expand_glob(pattern: str) -> list[str]:
+def refuse_shards(paths: Iterable[str]) -> None:
+    for path in {os.path.dirname(os.path.realpath(path)): path for path in paths}.values():
+        if folder := owning_folder(os.path.realpath(path)):
+            raise RecipeError(
+                f"{path} is a part of the folder pack {folder}, whose shards also hold removed rows and those of "
+                "other versions. Name the folder itself."
+            )
+
+
+def expand_glob(pattern: str, is_wanted: Callable[[str], bool] = os.path.isfile) -> list[str]:
     """The files that match, in natural order. Brackets in the name of a folder that exists are not a pattern."""
     folder = os.path.dirname(os.path.abspath(pattern))
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     matches = glob.glob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True)
-    return sorted(filter(os.path.isfile, (os.path.join(folder, match) for match in matches)), key=natural_key)
+    found = sorted(filter(is_wanted, (os.path.join(folder, match) for match in matches)), key=natural_key)
+    refuse_shards(path for path in found if path.endswith(".h5") and os.path.isfile(path))
+    return found
 
 
 def wild_part(pattern: str, match: str) -> str:
@@ -60,16 +72,19 @@ def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
     refuse_weights(paths)
     paths = sorted(map(os.fspath, paths)) if isinstance(paths, set | frozenset) else paths
     given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    return [found for path in given for found in ([] if os.path.exists(path) else expand_glob(path)) or [path]]
+    if given[1:]:
+        refuse_shards(filter(os.path.isfile, given))
+    matches = ([] if os.path.exists(path) else expand_glob(path, is_file_or_pack) for path in given)
+    return [found for path, matched in zip(given, matches) for found in matched or [path]]
 
 
 def split_path(path: StrPath) -> tuple[str, str | None]:
-    """Splits `folder/vol.h5/group/main` at the part that is a file."""
+    """Splits `folder/vol.h5/group/main` at the part that is a file, or a folder pack."""
     file, inside = os.fspath(path), list[str]()
     while file and not os.path.exists(without_version(file)[0]):
         file, name = os.path.split(file)
         inside.insert(0, name)
-    if inside and not os.path.isfile(without_version(file)[0]):
+    if inside and not is_file_or_pack(without_version(file)[0]):
         raise FileNotFoundError(2, "No such file", os.fspath(path))
     return file, "/".join(inside) or None
 
@@ -154,8 +169,7 @@ def dataset_keys(ref: FileRef, group_key: str = "/") -> list[str]:
         return list(walk("", ()))
 
 
-def only_dataset(ref: FileRef) -> str:
-    keys = dataset_keys(ref)
+def only_key(ref: FileRef, keys: list[str]) -> str:
     if len(keys) != 1:
         listed = ", ".join(keys[:20]) + ", ..." * (len(keys) > 20)
         example = f": {listed}. Name one, as in {os.path.basename(ref.path)}/{keys[0]}" if keys else "."

@@ -39,6 +39,7 @@ def locked(output: Path, waiting: Callable[[], None] = lambda: None) -> Iterator
 
 def _try_lock(path: Path, held: ExitStack) -> bool:
     with ExitStack() as opened:
+        path.parent.mkdir(parents=True, exist_ok=True)  # the last holder removes a folder that it made for nothing
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         opened.callback(os.close, descriptor)
         try:

@@ -4,7 +4,7 @@ import errno
 import io
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,7 +13,9 @@ from typing import Any
 import h5py
 
 from h5press.storage.files import beside, forget_hdf5_objects, is_being_read, kept_versions
+from h5press.storage.index import Keep, new_name
 
+NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -94,6 +96,30 @@ def publish(draft: Path, output: Path) -> None:
     sync(output.parent)
 
 
+def make_read_only(path: Path) -> None:
+    with _where_possible():
+        path.chmod(path.stat().st_mode & ~0o222)
+
+
+def create_if_absent(path: Path, text: str) -> None:
+    """The file appears whole and durably, or FileExistsError is raised."""
+    draft = path.with_name(f".{new_name()}.incoming")
+    try:
+        draft.write_text(text)
+        sync(draft)
+        try:
+            os.link(draft, path)
+        except OSError as error:
+            if error.errno not in NO_LINKS:
+                raise
+            if path.exists():  # the writer's lock is all that guards this step here
+                raise FileExistsError(path) from None
+            draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    sync(path.parent)
+
+
 def pin_marker(version: Path) -> Path:
     return version.with_suffix(".pinned")
 
@@ -123,34 +149,33 @@ def hold_for_readers(output: Path) -> None:
             os.link(output, beside(output, "versions") / f"{output.stat().st_ino}.read")
 
 
-def prune_versions(output: Path, keep: int | None) -> None:
-    """With `keep` None, only what was held for readers goes."""
+def prune_versions(output: Path, keep: Keep | None) -> None:
+    """With `keep` None, only what was held for readers goes. A file's ctime is when it lost the output's name."""
     unpinned = [version for version in kept_versions(output) if keep is not None and not pin_marker(version).exists()]
-    earlier = [version for version in unpinned if not version.samefile(output)]
-    for version in {*unpinned, *beside(output, "versions").glob("*.read")} - set(earlier[:keep]):
+    earlier = enumerate(version for version in unpinned if not version.samefile(output))
+    kept = {version for rank, version in earlier if keep and keep.covers(rank, version.stat().st_ctime)}
+    for version in {*unpinned, *beside(output, "versions").glob("*.read")} - kept:
         # The room of one that is being read would not be freed, and the reader's next workers need its name.
-        if keep == 0 or not is_being_read(version):
+        if keep == Keep() or not is_being_read(version):
             version.unlink()
     with suppress(OSError):
         beside(output, "versions").rmdir()
 
 
 class WriteBehind:
-    """Syncs a file again and again while it is being written, so that little is left for the sync that publishes it.
-
-    Removing a file waits for a sync that is under way, so such chores are done on the same thread.
-    """
+    """Syncs files while others are being written, so that little is left for the sync that publishes them."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "h5press-sync")
         self._syncs: list[Future[None]] = []
 
-    def nudge(self, path: Path) -> None:
-        if sum(not waiting.done() for waiting in self._syncs[-2:]) < 2:
-            self._syncs.append(self._thread.submit(_sync_and_close, os.open(path, os.O_RDONLY)))
+    def add(self, path: Path) -> None:
+        self._syncs.append(self._thread.submit(sync, path))
 
-    def later(self, chore: Callable[[], None]) -> None:
-        self._thread.submit(chore)
+    def nudge(self, path: Path) -> None:
+        """For a file that is still growing."""
+        if sum(not waiting.done() for waiting in self._syncs[-2:]) < 2:
+            self.add(path)
 
     def wait(self) -> None:
         """Linux reports a failed write to one sync only, so it must be raised from here."""
@@ -158,4 +183,4 @@ class WriteBehind:
             waiting.result()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        self._thread.shutdown(cancel_futures=True)

@@ -11,6 +11,7 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+THREADED_COPY_BYTES = 4 << 20
 _MOST_THREADS = 8
 
 

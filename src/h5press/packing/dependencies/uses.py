@@ -14,8 +14,8 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from h5press.packing.dependencies.files import Touched, hash_files, stamp_files
-from h5press.packing.spool import new_name
 from h5press.sources.base import shown_path
+from h5press.storage.index import new_name
 
 Mark = list[int]
 """A file's stamp and the hash of its content. Either is 0 where it is not known, and 0 matches nothing."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import GeneratorType
 from typing import Any
 
+from h5press.packing.dependencies.fingerprint import Walk
 from h5press.packing.dependencies.tracing import THREAD_LIMITS, listeners
 from h5press.packing.dependencies.uses import (
     ABSENT,
@@ -19,7 +20,6 @@ from h5press.packing.dependencies.uses import (
     mark_folder,
     mark_variable,
 )
-from h5press.packing.fingerprint import Walk
 from h5press.sources.code import is_project_file
 from h5press.storage.files import beside
 
@@ -33,7 +33,7 @@ CHECK_SPACING = 20
 
 def is_no_input(path: str, output: str) -> bool:
     """Libraries count by their versions."""
-    is_ours = path == output or path.startswith(str(beside(output, "")))
+    is_ours = path == output or path.startswith((str(beside(output, "")), f"{output}/"))
     is_the_systems = path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
     return is_ours or is_the_systems or not is_project_file(path)
 

@@ -1,0 +1,145 @@
+"""The search for damage in a pack."""
+
+import math
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128
+
+from h5press.errors import DataError, FileError
+from h5press.format.checksums import SEGMENT_BYTES, Checksums, SegmentHasher, digest_of
+from h5press.format.folder.digest import recomputed_digest
+from h5press.format.folder.version import FolderPack, Shard
+from h5press.format.padded import row_blocks
+from h5press.format.records import read_record, record_names
+from h5press.format.schema import Column
+from h5press.format.table import Pack, Table
+from h5press.storage.threads import spread
+
+_CACHED_BYTES = 512 << 10  # read and hashed while still in the core's own cache
+
+
+class Damage(NamedTuple):
+    """Rows `start` up to `stop` of a column may be wrong. With no column, the metadata is."""
+
+    column: str | None
+    start: int
+    stop: int
+    cause: str
+
+    def __str__(self) -> str:
+        rows = f"column {self.column!r}, rows {self.start:,} to {self.stop - 1:,}: " if self.column is not None else ""
+        return rows + self.cause
+
+
+def find_damage(table: Table) -> list[Damage]:
+    """Reads the whole pack. A damaged shard is marked, so that the next update repairs it."""
+    if not isinstance(table, FolderPack):
+        return _file_damage(table)
+    damage = []
+    for number, shard in enumerate(table.shards):
+        if cause := shard_damage(shard):
+            shard.mark_damaged()
+            own = np.flatnonzero(table.runs[:, 0] == number)
+            damage.append(Damage(None, int(table.edges[own[0]]), int(table.edges[own[-1] + 1]), cause))
+    try:
+        check_records(table)
+        if not damage and recomputed_digest(table) != table.digest:
+            raise FileError(f"{table.file.path} is damaged: its rows do not add up to its digest.")
+    except FileError as error:
+        damage.append(Damage(None, 0, table.length, str(error)))
+    return damage
+
+
+def shard_damage(shard: Shard, unread: Collection[str] = ()) -> str | None:
+    """What is wrong with it, by name. The values of the `unread` columns are passed over."""
+    try:
+        shard.file.check()
+    except FileError as error:
+        return str(error)
+    return next((f"The shard {shard.path} is damaged: {found}" for found in _file_damage(shard, unread)), None)
+
+
+def check_records(table: Table) -> None:
+    for name in record_names(table.file):
+        read_record(table.file, name)
+
+
+def _file_damage(table: Table, unread: Collection[str] = ()) -> list[Damage]:
+    try:
+        check_records(table)
+        stored = table.json_record("checksums")
+        if stored is None or digest_of(table.schema, stored) != table.digest:
+            raise FileError("the checksums do not add up to the digest")
+    except FileError as error:
+        return [Damage(None, 0, table.schema.length, str(error))]
+    if not isinstance(table, Pack):
+        return [found for column in table.schema.columns.values() for found in _check_padded(table, column, stored)]
+    segments = [
+        (column, role, number)
+        for column in table.schema.columns.values()
+        for role, stream in column.streams.items()
+        if role != "values" or column.name not in unread
+        for number in range(-(-stream.nbytes // SEGMENT_BYTES))
+    ]
+    is_large = sum(c.streams[role].nbytes for c, role, number in segments if not number) > _CACHED_BYTES
+    causes = spread(lambda segment: _check_segment(table, *segment, stored), segments, is_large)
+    bad = [(*segment, cause) for segment, cause in zip(segments, causes) if cause]
+    unindexed = {column.name for column, role, _, _ in bad if role == "offsets"}
+    return _merged(
+        [Damage(c.name, *_rows_of(table, c, role, n, c.name in unindexed), cause) for c, role, n, cause in bad]
+    )
+
+
+def _check_segment(pack: Pack, column: Column, role: str, number: int, stored: Checksums) -> str | None:
+    start = number * SEGMENT_BYTES
+    stop, hasher = min(start + SEGMENT_BYTES, column.streams[role].nbytes), xxh3_128()
+    try:
+        step = _CACHED_BYTES if pack.array(column, role).layout.offset is not None else SEGMENT_BYTES
+        for position in range(start, stop, step):
+            hasher.update(pack.stream_bytes(column, role, position, min(position + step, stop)).data)
+    except OSError as error:
+        return str(error)
+    return None if hasher.hexdigest() == stored[column.name][role][number] else f"the {role} fail their checksum"
+
+
+def _rows_of(pack: Pack, column: Column, role: str, number: int, unindexed: bool) -> tuple[int, int]:
+    stream = column.streams[role]
+    start, stop = (edge * SEGMENT_BYTES // stream.dtype.itemsize for edge in (number, number + 1))
+    if column.whole or (role == "values" and unindexed):
+        return 0, column.length
+    if role == "values" and column.shape is None:
+        offsets = pack.array(column, "offsets")[:]
+        start, stop = int(np.searchsorted(offsets, start, "right")) - 1, int(np.searchsorted(offsets, stop))
+    else:
+        size = math.prod(stream.shape[1:])
+        start, stop = start // size - (role == "offsets"), -(-stop // size)
+    return max(start, 0), min(stop, column.length)
+
+
+def _merged(damage: list[Damage]) -> list[Damage]:
+    merged: list[Damage] = []
+    for found in damage:
+        last = merged[-1] if merged else None
+        if last and (last.column, last.cause) == (found.column, found.cause) and found.start <= last.stop:
+            merged[-1] = last._replace(stop=found.stop)
+        else:
+            merged.append(found)
+    return merged
+
+
+def _check_padded(table: Table, column: Column, stored: Checksums) -> Iterator[Damage]:
+    """The checksums cover the unpadded streams, which here exist only as the rows are read in order."""
+    hashers, element = {role: SegmentHasher() for role in column.streams}, 0
+    try:
+        for rows in row_blocks(column):
+            cells = table.read([column.name], rows)[0]
+            for role, hasher in hashers.items():
+                hasher.add(Column.stream_bytes(role, cells, rows.start, element))
+            element += len(cells.values)
+    except (OSError, DataError) as error:
+        yield Damage(column.name, 0, column.length, str(error))
+        return
+    if {role: hasher.hashes() for role, hasher in hashers.items()} != stored[column.name]:
+        yield Damage(column.name, 0, column.length, "the values fail their checksum")

@@ -1,0 +1,1 @@
+"""Folder packs: a version, its digest, and the history of versions."""

@@ -1,0 +1,1 @@
+"""Writes rows as a pack file."""

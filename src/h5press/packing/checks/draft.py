@@ -1,0 +1,64 @@
+"""The last look at a version before it is published."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from h5press.errors import FileError, RecipeError
+from h5press.format.damage import find_damage
+from h5press.format.statistics import summarise
+from h5press.packing.checks.splits import SplitGuard
+from h5press.packing.evaluate.splits import check_listed_values
+from h5press.packing.job import Job
+from h5press.packing.records import is_worth_publishing, manifest_of, records_of, uses_of
+from h5press.packing.write.readback import Verified
+from h5press.sources.split_names import TRAINING
+from h5press.sources.table_files import find_column
+
+
+@dataclass
+class Checked:
+    verified: Verified
+    manifest: dict[str, Any]
+    records: dict[str, bytes]
+    changed: bool
+
+
+def check_draft(job: Job, verified: Verified) -> Checked | None:
+    """None if the previous version is as good."""
+    scanned, rows, previous, classes = verified.scanned, verified.rows, job.previous, job.source.classes
+    manifest, uses, ledger = manifest_of(job, verified), uses_of(job, scanned), scanned.covers.ledger
+    changed = True
+    if previous is not None:
+        changed = any(
+            previous.manifest[name] != manifest[name] for name in ("digest", "structure", "columns", "wrapping")
+        )
+        changed = changed or job.needs_repair or (not scanned.reused and bool(find_damage(previous)))
+        if not changed and not is_worth_publishing(job, previous, manifest, ledger, uses):
+            return None
+        if not job.needs_repair:
+            with suppress(FileError):  # damage to the previous version must not stop its repair
+                SplitGuard(job, previous, rows, ledger).check()
+    statistics = {
+        name: summarise(rows, column, verified.tallies[name], classes.get(name))
+        for name, column in rows.schema.columns.items()
+    }
+    check_listed_values(job.recipe, classes, None if job.pipeline.batch_transform else rows)
+    _note_surprises(job, statistics)
+    return Checked(verified, manifest, records_of(job, scanned, statistics, uses), changed)
+
+
+def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
+    counts = statistics.get(find_column("split", list(statistics)) or "", {}).get("counts", {})
+    wanted = (job.recipe.split or {}).keys()
+    if wanted and counts and not {name.strip().casefold() for name in counts} & {*TRAINING, *map(str.casefold, wanted)}:
+        raise RecipeError(
+            "The rows have a column 'split' already, and none is in `train`, from which `split` would take its shares. "
+            "Drop `split`, or leave that column out with `select`."
+        )
+    for name in wanted - counts.keys() - {"train"}:
+        advice = f" List its values, as in `split: {{{name}: [a, b]}}`." if job.recipe.split_by else ""
+        job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.{advice}")
+    rates = statistics.get("sample_rate", {})
+    if rates.get("min") != rates.get("max"):
+        job.note(f"The clips have rates from {rates['min']:,} to {rates['max']:,} Hz. `sample_rate` makes them one.")

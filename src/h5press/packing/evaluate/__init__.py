@@ -1,0 +1,1 @@
+"""From inputs to rows: the user's transforms, and the steps on whole columns."""

@@ -1,0 +1,1 @@
+"""Decides which finished rows to keep, and which inputs to evaluate."""

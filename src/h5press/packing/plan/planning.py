@@ -1,0 +1,130 @@
+"""The plan: the finished rows to keep, and the inputs to evaluate. A dry run stops here."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from h5press.errors import DataError
+from h5press.format.opening import open_table
+from h5press.packing.checkpoint import MOST_HELD_BYTES, Checkpoint
+from h5press.packing.checks.source import shrink_refusal
+from h5press.packing.dependencies.fingerprint import fingerprint
+from h5press.packing.dependencies.rule import Rule
+from h5press.packing.dependencies.uses import Journal
+from h5press.packing.job import Job
+from h5press.packing.pieces import Piece, ranges_of
+from h5press.packing.plan import preparation
+from h5press.packing.plan.reuse import find_reusable
+from h5press.packing.plan.spot_checks import first_difference
+from h5press.packing.workers.dispatch import ENDLESS, Dispatcher
+from h5press.packing.write.compaction import SMALL_SHARE
+from h5press.storage.files import Array, FileRef
+
+
+@dataclass
+class Plan:
+    """`survey` is a ledger of the inputs as they are now. It is None, as `keys` is, if they have no fingerprints."""
+
+    pieces: list[Piece]
+    rule: Rule
+    keys: list[str] | None
+    survey: Array | None
+    checkpoint: Checkpoint
+    journal: Journal
+    dispatcher: Dispatcher
+    is_spent: bool = False
+
+
+def gaps(pieces: list[Piece], length: int | None) -> list[tuple[int, int]]:
+    """The ranges of inputs that no piece covers."""
+    covered = sorted(found for piece in pieces for found in ranges_of(piece.covers.inputs))
+    starts = [0, *(stop for _, stop in covered)]
+    stops = [*(start for start, _ in covered), ENDLESS if length is None else length]
+    return [(start, stop) for start, stop in zip(starts, stops) if start < stop]
+
+
+@contextmanager
+def watching_state(job: Job, plan: Plan) -> Iterator[None]:
+    """Around whatever calls the transforms."""
+    try:
+        yield
+    finally:
+        if job.pipeline.user_steps:
+            job.state = plan.dispatcher.state or job.pipeline.watch.state
+            plan.rule.remember(job.pipeline.watch)
+
+
+def make_plan(job: Job) -> Plan | None:
+    """None if there is nothing to write."""
+    if job.recipe.exists == "skip" and job.has_output:
+        table = open_table(FileRef.to(job.output))
+        job.note("The output exists, so it is left as it is.")
+        job.finish(table.length, table.digest, table.stored_bytes, dry_run=job.recipe.dry_run)
+        return None
+    if "context" not in job.handle.cache:
+        preparation.open_previous(job)
+        preparation.open_source(job)
+    plan = _empty_plan(job)
+    with watching_state(job, plan):
+        plan.pieces, removed = find_reusable(job, plan.checkpoint, plan.survey, plan.rule)
+        job.resumable = True
+        if plan.pieces and plan.survey is not None:
+            _spot_check(job, plan)
+    if job.recipe.dry_run:
+        _report(job, plan, removed)
+        return None
+    if not plan.pieces:
+        plan.rule.forget_kept()
+    plan.journal.write(plan.rule.named())
+    return plan
+
+
+def _empty_plan(job: Job) -> Plan:
+    inputs, cache = job.source.inputs(), job.handle.cache
+    survey = None if inputs is None else preparation.survey_of(inputs)
+    # A stage that is tried again must find its own pieces, whatever the transform has done since.
+    rule = cache["rule"] = cache.get("rule") or Rule(job.source, job.pipeline, job.output, job.touched)
+    if job.state:
+        raise DataError(f"The scan cannot be tried again, because {job.state}. Run the pack again.")
+    by_position = survey is None and (preparation.source_name(job), job.source.length)
+    sizes = (min(job.shard_size, MOST_HELD_BYTES), job.shard_size * SMALL_SHARE) if job.is_folder else ()
+    checkpoint = Checkpoint(job.work, job.shard_folder, fingerprint([rule.parts, by_position]), *sizes)
+    journal = Journal(job.handle.folder if job.recipe.dry_run else job.work, checkpoint.rule)
+    job.pipeline.watching = journal, str(job.output), survey is not None
+    job.needs_resume_option = survey is None
+    return Plan([], rule, inputs and inputs.keys, survey, checkpoint, journal, Dispatcher(job, survey, rule.state))
+
+
+def _spot_check(job: Job, plan: Plan) -> None:
+    """An unchanged folder with no transform needs none: only h5press's own code has run on it."""
+    candidates = [piece for piece in plan.pieces if piece.table is job.previous or not job.recipe.dry_run]
+    if job.source.kind == "folder" and job.pipeline.is_empty and not gaps(plan.pieces, job.source.length):
+        return
+    reason = None
+    if candidates and (where := first_difference(job, plan.dispatcher, candidates)):
+        reason = (
+            f"{where} now gives another result. If the transform is random, pass `seed`. If native code reads "
+            "files for it, list them in `depends_on`"
+        )
+    if reason := reason or plan.rule.news(plan.journal):
+        job.note(f"Every row is evaluated, because {reason}.")
+        if not job.recipe.dry_run:
+            plan.checkpoint.forget()
+        plan.pieces = []
+
+
+def _report(job: Job, plan: Plan, removed: int) -> None:
+    length, previous = job.source.length, job.previous
+    reused = sum(piece.covers.rows for piece in plan.pieces)
+    todo = sum(stop - start for start, stop in gaps(plan.pieces, length)) if length else 0
+    if not previous:
+        job.note("The output would be replaced." if job.has_output else "The output does not exist yet.")
+    if length is None:
+        job.note("The source is a stream, so its rows cannot be counted without reading it.")
+    elif removed or (todo and reused):
+        job.note(f"{todo:,} inputs are new, changed or were bad, and {removed:,} are gone.")
+    if length and (refusal := shrink_refusal(job, reused + todo)):
+        job.note(f"The run may stop: {refusal}")
+    is_same = previous and not (todo or removed) and preparation.wrapping_of(job) == previous.manifest["wrapping"]
+    size = previous.stored_bytes if previous else 0
+    job.finish(reused + todo, None, size, evaluated=todo, reused=reused, changed=not is_same, dry_run=True)

@@ -1,0 +1,136 @@
+"""Before anything is evaluated: open the source, and look at the existing output."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import h5py
+import numpy as np
+
+from h5press.errors import DataError, FileError, OutputExistsError, RecipeError
+from h5press.format.damage import check_records
+from h5press.format.folder.history import commit, rebuilt_index
+from h5press.format.opening import open_pack
+from h5press.format.records import LEDGER
+from h5press.format.values import dumps
+from h5press.packing.dependencies.fingerprint import fingerprint
+from h5press.packing.evaluate.pipeline import Pipeline
+from h5press.packing.job import Job, Live
+from h5press.packing.workers.context import Context
+from h5press.recipe import is_code
+from h5press.sources import code
+from h5press.sources.base import Inputs, Source, hash_texts, shown_path
+from h5press.sources.objects import from_object, qualified_name
+from h5press.sources.opening import open_path, refuse_ignored_options
+from h5press.sources.programs import from_code
+from h5press.storage.files import Array
+from h5press.storage.index import VERSIONS, DamagedIndexError, read_index
+
+_LAYOUT_OPTIONS = "compression layout shape_suffix encoding store_str_as_vlen file_kwds col_kwds".split()  # noqa: SIM905
+
+
+def _open_previous_version(job: Job) -> None:
+    """If the current one cannot be read, the latest that can stands in for it."""
+    try:
+        job.index = read_index(job.output)
+    except DamagedIndexError:
+        job.note("The index is damaged, so it is made again from the versions that are there. All of them are pinned.")
+        job.index = rebuilt_index(job.output)
+        if job.index.versions and not job.recipe.dry_run:
+            job.index = commit(job.output, job.index)
+    for entry in job.index.current_first() if job.recipe.exists == "update" else ():
+        try:
+            previous = open_pack(job.output / VERSIONS / entry.file)
+            check_records(previous)
+            if previous.digest == entry.digest:
+                job.previous = previous
+                return
+        except (FileError, FileNotFoundError):
+            pass
+        job.note(f"Version {entry.digest[:12]} is damaged or missing, so its rows are not reused.")
+        job.needs_repair = True
+
+
+def open_previous(job: Job) -> None:
+    if job.is_folder:
+        _open_previous_version(job)
+    elif job.recipe.exists == "update" and job.output.exists():
+        try:
+            job.previous = open_pack(job.output)
+        except FileError as error:
+            is_hdf5 = job.output.suffix.lower() in (".h5", ".hdf5", ".hdf") or h5py.is_hdf5(job.output)
+            advice = "To replace it, pass --exists overwrite." if is_hdf5 else "Name another output, such as train.h5."
+            raise OutputExistsError(f"{error}\n{advice}") from None
+
+
+def open_source(job: Job) -> None:
+    recipe, live = job.recipe, job.live or Live()
+    if job.live is None or recipe.transform or recipe.batch_transform or is_code(recipe.source or ""):
+        code.forget_loaded()
+    try:
+        dumps(recipe.user_attrs)
+    except DataError as error:
+        raise DataError(f"`user_attrs` cannot be kept: {error}.") from None
+    transform = recipe.transform if live.transform is None else live.transform
+    batch_transform = recipe.batch_transform if live.batch_transform is None else live.batch_transform
+    pipeline = Pipeline(recipe, transform, batch_transform, job.code_folder)
+    if live.source is not None:
+        source = from_object(live.source, qualified_name(live.source))
+    elif recipe.source and is_code(recipe.source):
+        source = from_code(recipe.source, job.code_folder, recipe.seed or 0)
+    else:
+        source = open_path(recipe, job.handle.folder)
+    if source.kind != "hdf5" and recipe.source and os.path.realpath(recipe.source) == str(job.output):
+        raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
+    refuse_ignored_options(source, recipe)
+    source.is_transformed = pipeline.transform is not None
+    if source.volumes and not pipeline.is_empty:
+        source.item(0)  # which explains why it cannot
+    if source.length == 0:
+        raise DataError(f"{shown_path(source.location)} is empty: there is nothing to pack.")
+    for note in source.notes:
+        job.note(note)
+    job.handle.cache["context"] = Context(source, pipeline)
+
+
+def survey_of(inputs: Inputs) -> Array:
+    """A ledger of the inputs as they are now. Until their files are looked at, stamp and fingerprint hold the facts."""
+    survey = np.ones(len(inputs.keys), LEDGER)
+    survey["key"] = hash_texts(inputs.keys)
+    survey["stamp"] = survey["fingerprint"] = (
+        survey["key"] * np.uint64(0x9E3779B97F4A7C15) + inputs.facts
+    ) | np.uint64(1)
+    return survey
+
+
+def source_name(job: Job) -> str:
+    """Relative to the output, so that the pack holds no absolute path and the two can move together."""
+    location = job.source.location
+    return os.path.relpath(os.path.realpath(location), job.output.parent) if os.path.isabs(location) else location
+
+
+def path_shortener(job: Job) -> Callable[[str], str]:
+    """Makes a message about an input fit to be kept in a pack that others will get."""
+    relative = {
+        folder + os.sep: os.path.relpath(os.path.realpath(folder), job.output.parent)
+        for folder in (job.recipe.root, os.path.dirname(job.source.location))
+        if folder and os.path.isabs(folder) and folder != os.sep
+    }
+
+    def shorten(message: str) -> str:
+        for folder, short in relative.items():
+            message = message.replace(folder, "" if short == "." else short + os.sep)
+        return message
+
+    return shorten
+
+
+def user_attrs_of(job: Job) -> Any:
+    return job.source.user_attrs if job.recipe.user_attrs is None else job.recipe.user_attrs
+
+
+def wrapping_of(job: Job) -> str:
+    """A fingerprint of what the pack holds besides its rows."""
+    source: Source = job.source
+    options = [getattr(job.recipe, name) for name in _LAYOUT_OPTIONS] + [job.shard_size] * job.is_folder
+    return fingerprint([options, dumps(user_attrs_of(job)), dumps(source.info), source.classes, source.attrs])[:16]

@@ -1,0 +1,177 @@
+"""Finds the finished work that can be kept, in the previous version and in the shards of an interrupted run.
+
+One rule serves both: work is kept only if the fingerprints of its inputs and of the transform still match.
+"""
+
+import os
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from h5press.errors import FileError
+from h5press.format.damage import find_damage, shard_damage
+from h5press.format.folder.large_cells import has_large_cells
+from h5press.format.folder.version import FolderPack, Shard
+from h5press.format.readable import Direct
+from h5press.format.records import LEDGER
+from h5press.format.runs import grouped
+from h5press.format.table import Table
+from h5press.format.types import ValueType
+from h5press.packing.checkpoint import Checkpoint
+from h5press.packing.checks.source import check_classes, check_same_source
+from h5press.packing.checks.splits import refuse_splitting_by_content
+from h5press.packing.dependencies.rule import Rule
+from h5press.packing.dependencies.uses import Journal
+from h5press.packing.job import Job
+from h5press.packing.pieces import Coverage, Piece
+from h5press.packing.plan.inputs import identify, lookup
+from h5press.packing.workers.dispatch import ENDLESS
+from h5press.storage.files import Array
+
+
+def find_reusable(job: Job, checkpoint: Checkpoint, survey: Array | None, rule: Rule) -> tuple[list[Piece], int]:
+    """The pieces to keep, and how many of the previous version's inputs are gone."""
+    rule.forget_kept()
+    previous, finished = job.previous, _interrupted_work(job, checkpoint, rule, survey is not None)
+    try:
+        before = previous.ledger() if previous else None
+    except FileError:
+        before = None
+    ledgers = [found for found in (before, *(piece.covers.ledger for piece in finished)) if found is not None]
+    current = (
+        identify(job, survey, np.concatenate([np.empty(0, LEDGER), *ledgers]))
+        if survey is not None and ledgers
+        else None
+    )
+    if previous:
+        check_same_source(job, previous, before, current)
+        check_classes(job, previous)
+        refuse_splitting_by_content(job, previous)
+        finished[:0] = _previous_work(job, previous, before, current, rule, survey is not None)
+    if survey is None:
+        pieces = _by_position(finished, job.source.length)
+    else:
+        pieces = _by_fingerprint(job, finished, current) if current is not None and finished else []
+    if rule.is_primed and not any(piece.covers.start == piece.starts()[0] == 0 for piece in pieces):
+        job.note("Every row is evaluated, because the transform keeps something of the first row, which has changed.")
+        pieces = []
+    if resumed := sum(piece.covers.rows for piece in pieces if piece.table is not previous):
+        job.note(f"Carrying on from {resumed:,} rows that an earlier run finished.")
+    return pieces, 0 if before is None or survey is None else int((lookup(survey["key"], before["key"]) < 0).sum())
+
+
+def _without_inputs(ledger: Array, keys: list[int]) -> Array:
+    ledger = ledger.copy()
+    ledger["fingerprint"][np.isin(ledger["key"], np.array(keys, np.uint64))] = 0
+    return ledger
+
+
+def _interrupted_work(job: Job, checkpoint: Checkpoint, rule: Rule, has_keys: bool) -> list[Piece]:
+    journal = Journal(checkpoint.folder, checkpoint.rule)
+    uses, is_ours = journal.read(), (has_keys or job.resumable) and checkpoint.has_pieces()
+    if is_ours and (reason := rule.change_since(uses) or (uses.primed and not has_keys and "the first row matters")):
+        job.note(f"The work of an earlier run is not used, because {reason}.")
+        is_ours = False
+    recovered = checkpoint.recover() if is_ours else {}
+    if not job.recipe.dry_run:
+        checkpoint.forget(but=list(recovered))
+        job.sweep()
+        if not recovered:
+            journal.clear()
+    stale = rule.keep(uses) if recovered else []
+    for covers in (piece.covers for piece in recovered.values()):
+        covers.ledger = None if covers.ledger is None else _without_inputs(covers.ledger, stale)
+    return list(recovered.values())
+
+
+def _previous_work(
+    job: Job, previous: Table, ledger: Array | None, current: Array | None, rule: Rule, has_keys: bool
+) -> list[Piece]:
+    uses = rule.recorded_in(previous)
+    reason = "the source has no fingerprints" if not has_keys else "it has no ledger" if ledger is None else None
+    reason = reason or rule.reason_against(previous) or rule.change_since(uses)
+    if reason or ledger is None or current is None or not isinstance(previous, Direct):
+        job.note(f"Every row is evaluated, because {reason or 'rows are not copied from the padded layout'}.")
+        return []
+    ledger = _without_inputs(ledger, rule.keep(uses))
+    ends, is_same = np.cumsum(ledger["rows"]), np.array_equal(ledger["fingerprint"], current["fingerprint"])
+    for start, stop in _damaged_rows(job, previous, is_same):
+        ledger["fingerprint"][np.searchsorted(ends, start, "right") : np.searchsorted(ends, stop) + 1] = 0
+        job.needs_repair = True
+    covers = Coverage(range(len(ledger)), ledger["rows"], ledger)
+    mixed = previous.manifest["mixed"].items()
+    seen = {name: {ValueType(*found): covers.input_of(row) for found, row in listed} for name, listed in mixed}
+    return [Piece(covers, previous, seen, reused=True)]
+
+
+def _damaged_rows(job: Job, previous: Table, is_same: bool) -> list[tuple[int, int]]:
+    """All of a file is read. Of a trusted shard, only what the next digest needs is, if anything has changed."""
+    if not isinstance(previous, FolderPack):
+        damage = find_damage(previous)
+        for found in damage:
+            job.note(f"The previous file is damaged ({found}). Those rows are evaluated again.")
+        return [(found.start, found.stop) for found in damage]
+    large, damaged = {name for name, column in previous.schema.columns.items() if has_large_cells(column)}, []
+    for number, shard in enumerate(previous.shards):
+        job.check_cancelled()
+        if cause := _shard_damage(job, shard, large, is_same):
+            job.note(f"{cause.removesuffix(' Run the pack again to repair it.')} Its rows are evaluated again.")
+            damaged.append(number)
+    runs = np.flatnonzero(np.isin(previous.runs[:, 0], damaged))
+    return list(zip(previous.edges[runs].tolist(), previous.edges[runs + 1].tolist()))
+
+
+def _shard_damage(job: Job, shard: Shard, large: set[str], is_same: bool) -> str | None:
+    """A shard is trusted if it looks as it did when it was last found whole. A copy of the pack is read once."""
+    try:
+        status = os.stat(shard.path)
+    except FileNotFoundError:
+        return shard_damage(shard)
+    stamp = xxh3_64_intdigest(f"{shard.name} {status.st_mtime_ns}".encode())
+    looks_the_same = status.st_size == shard.stored_bytes and (
+        status.st_mtime_ns == shard.stamp or job.touched.get(stamp)
+    )
+    is_trusted = looks_the_same and not shard.damage_marker.exists()
+    cause = None if is_trusted and is_same else shard_damage(shard, large if is_trusted else ())
+    if cause is None and not is_trusted and not job.recipe.dry_run:
+        job.touched.remember(stamp, 1)
+        shard.damage_marker.unlink(missing_ok=True)
+    shard.stamp = status.st_mtime_ns
+    return cause
+
+
+def _by_position(finished: list[Piece], length: int | None) -> list[Piece]:
+    pieces: list[Piece] = []
+    for piece in sorted(finished, key=lambda piece: (piece.covers.start, -piece.covers.stop)):
+        if (not pieces or piece.covers.start >= pieces[-1].covers.stop) and piece.covers.stop <= (length or ENDLESS):
+            pieces.append(piece)
+    return pieces
+
+
+def _in_whole_batches(origins: Array, edges: Array, unit: int) -> Array:
+    """Which inputs are in a batch that was a batch before. `edges` are where the finished pieces' entries start."""
+    numbers, owners = np.arange(len(origins)), np.searchsorted(edges, origins, "right") - 1
+    heads = numbers - numbers % unit
+    fits = (origins >= 0) & (origins - origins[heads] == numbers - heads) & (owners == owners[heads])
+    fits &= (origins - edges[owners]) % unit == numbers % unit
+    fits[-1] &= len(origins) % unit == 0 or origins[-1] + 1 == edges[owners[-1] + 1]
+    whole: Array = np.logical_and.reduceat(fits, numbers[::unit])
+    return whole[numbers // unit]
+
+
+def _by_fingerprint(job: Job, finished: list[Piece], current: Array) -> list[Piece]:
+    ledgers = [piece.covers.ledger for piece in finished if piece.covers.ledger is not None]
+    edges, known = np.cumsum([0, *map(len, ledgers)]), np.concatenate(ledgers)
+    origins, unit = lookup(known["fingerprint"], current["fingerprint"]), job.pipeline.unit
+    inputs = np.flatnonzero(origins >= 0 if unit == 1 else _in_whole_batches(origins, edges, unit))
+    owners, pieces = np.searchsorted(edges, origins[inputs], "right") - 1, []
+    for places in grouped(owners):
+        owner, own = owners[places[0]], inputs[places]
+        ledger = current[own]
+        counts = ledger["rows"] = known["rows"][origins[own]]
+        covers = Coverage(own, None if (counts == 1).all() else counts, ledger)
+        if piece := finished[owner].part(origins[own] - edges[owner], covers):
+            pieces.append(piece)
+        elif finished[owner].table is job.previous:
+            job.note("Every row is evaluated, because a row that decided a column's dtype is gone.")
+    return pieces

@@ -1,0 +1,1 @@
+"""From finished rows to the files of a version: what to copy, and copying it."""

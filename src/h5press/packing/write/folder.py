@@ -1,0 +1,74 @@
+"""Writes the new shards of a folder pack. Each is created, filled and read back by one worker."""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from h5press.format.checksums import Checksums
+from h5press.format.damage import shard_damage
+from h5press.format.folder.large_cells import has_large_cells, summaries_in
+from h5press.format.folder.version import FolderPack, Shard
+from h5press.format.runs import Runs, flatten, whole_runs
+from h5press.format.table import Pack
+from h5press.format.writing.shards import describe_shard, write_shard
+from h5press.packing.job import Job
+from h5press.packing.source_rows import SourceRows
+from h5press.packing.workers.context import Handle, Shared
+from h5press.packing.workers.pool import IO_THREADS
+from h5press.packing.write.compaction import cut_into_shards
+from h5press.packing.write.layout import Layout
+from h5press.storage.files import Array
+from h5press.storage.publish import writing_hdf5
+
+
+def copy_to_shard(
+    handle: Handle, folder: Path, work: Shared[tuple[Runs, Array | None]], rows: range
+) -> tuple[int, Shard]:
+    copied, source_edges = work.get()
+    edges = None  # a source's own parts are read whole, since it may compute each of them anew
+    if source_edges is not None:
+        edges = np.unique(np.clip(source_edges - rows.start, 0, len(rows))).tolist()
+    own = Runs([copied], np.array([[0, rows.start, len(rows)]]), copied.schema)
+    return rows.start, write_shard(folder, own, handle.context().style, edges)
+
+
+def fill_shards(job: Job, layout: Layout) -> Runs:
+    """Returns the rows in the shards that they will stay in."""
+    rows, is_copied = layout.rows, layout.is_copied
+    counts = rows.runs[is_copied, 2]
+    if not len(counts):
+        return rows
+    copied = Runs([rows], np.c_[np.zeros_like(counts), rows.edges[:-1][is_copied], counts], rows.schema)
+    spans = next(iter(layout.streams.spans.values()))
+    edges = np.array([0, *(span.stop for span in spans)]) if isinstance(layout.scanned.rows, SourceRows) else None
+    function, written = partial(copy_to_shard, job.handle, job.shard_folder, job.workers.share((copied, edges))), {}
+    job.progress.start("fill", copied.length, "rows")
+    for start, shard in job.workers.map(function, cut_into_shards(copied, job.shard_size), IO_THREADS):
+        written[start] = _twin_of(job, shard) or shard
+        job.write_behind.add(Path(written[start].path))
+        job.progress.advance(shard.length)
+    shards, runs = [written[start] for start in sorted(written)], rows.runs.copy()
+    runs[is_copied, 0], runs[is_copied, 1] = len(rows.parts), np.cumsum(counts) - counts
+    return Runs(*flatten([*rows.parts, Runs(shards, whole_runs(shards), rows.schema)], runs), rows.schema)
+
+
+def _twin_of(job: Job, new: Shard) -> Shard | None:
+    """A source without fingerprints is copied in full, but its versions can still share the shards that are alike."""
+    for old in job.previous.shards if isinstance(job.previous, FolderPack) else ():
+        if (old.digest, old.storage) == (new.digest, new.storage) and not job.source.attrs:
+            return old if not shard_damage(old) and old.schema == new.schema else None
+    return None
+
+
+def adopt_as_shard(job: Job, file: Pack, checksums: Checksums) -> Runs:
+    """Volumes are written as one file is, whatever their size."""
+    schema, path = file.schema, job.shard_folder / os.path.basename(file.path)
+    large = {name: summaries_in(file, name) for name, column in schema.columns.items() if has_large_cells(column)}
+    with writing_hdf5(Path(file.path), "r+", libver=("v108", "latest")) as opened:
+        digest = describe_shard(opened, schema, job.style, checksums, large, {})
+    os.replace(file.path, path)
+    shard = Shard.written(path, schema, digest, job.style.storage)
+    shards = [_twin_of(job, shard) or shard]
+    return Runs(shards, whole_runs(shards), schema)

@@ -1,0 +1,110 @@
+"""A folder pack's index: a numbered series of small files, of which the last lists the versions."""
+
+import json
+import os
+import re
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from h5press.errors import FileError
+
+INDEX_FORMAT = 1
+VERSIONS, SHARDS = "versions", "shards"
+INDEX_NAME, FILE_NAME = re.compile(r"[0-9]{8,}\.json"), re.compile(r"[0-9a-f]{32}\.h5")
+
+
+class DamagedIndexError(FileError):
+    pass
+
+
+class Entry(NamedTuple):
+    """A version's file, and when it stopped being the current one, in seconds since 1970."""
+
+    file: str
+    digest: str
+    replaced: float | None = None
+    pinned: bool = False
+
+
+class Index(NamedTuple):
+    """`versions` are in the order of their first publication, from the newest."""
+
+    number: int = 0
+    current: str = ""
+    versions: tuple[Entry, ...] = ()
+
+    def current_first(self) -> list[Entry]:
+        return sorted(self.versions, key=lambda entry: entry.file != self.current)
+
+    def to_text(self) -> str:
+        fields = {"format": INDEX_FORMAT, "current": self.current, "versions": [v._asdict() for v in self.versions]}
+        return json.dumps({**fields, "xxh3": _checksum(fields)}, indent=1)
+
+
+class Keep(NamedTuple):
+    """An earlier version stays if it is among the last `versions`, or was current within the last `seconds`."""
+
+    versions: int = 0
+    seconds: float = 0.0
+
+    def covers(self, rank: int, replaced: float) -> bool:
+        return rank < self.versions or time.time() - replaced < self.seconds
+
+
+def new_name() -> str:
+    return uuid.uuid4().hex
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxh3_64_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
+
+
+def index_path(folder: Path, number: int) -> Path:
+    return folder / VERSIONS / f"{number:08}.json"
+
+
+def last_number(folder: str | Path) -> int:
+    """0 if there is no index."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        names = filter(INDEX_NAME.fullmatch, os.listdir(os.path.join(folder, VERSIONS)))
+        return max((int(name.removesuffix(".json")) for name in names), default=0)
+    return 0
+
+
+def is_folder_pack(path: str | Path) -> bool:
+    return last_number(path) > 0
+
+
+def owning_folder(path: str | Path) -> Path | None:
+    """The folder pack that a file is a shard or a version of."""
+    parent = Path(path).parent
+    return parent.parent if parent.name in (VERSIONS, SHARDS) and is_folder_pack(parent.parent) else None
+
+
+def read_index(folder: Path) -> Index:
+    """An empty one if the folder has none."""
+    while number := last_number(folder):
+        path = index_path(folder, number)
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields.pop("xxh3") != _checksum(fields):
+                raise ValueError
+        except (ValueError, KeyError, TypeError, AttributeError):
+            if last_number(folder) != number:
+                continue  # a writer has emptied it, after publishing the next
+            raise DamagedIndexError(f"{path} is damaged. Run the pack again to repair it.") from None
+        if fields["format"] != INDEX_FORMAT:
+            raise FileError(
+                f"{path} has format version {fields['format']}, and this h5press reads version {INDEX_FORMAT}. "
+                "Upgrade h5press."
+            )
+        versions = tuple(Entry(**entry) for entry in fields["versions"])
+        if not all(FILE_NAME.fullmatch(entry.file) for entry in versions):
+            raise DamagedIndexError(f"{path} names a file outside the pack.")
+        return Index(number, fields["current"], versions)
+    return Index()
