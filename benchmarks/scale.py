@@ -117,20 +117,24 @@ def many_columns():
 
 
 def coordinator(ranges=10_000):
-    """Each range is one tiny row, so that nearly all the time is the coordinator's and the scheduler's."""
+    """Each range is one row of one page, so that nearly all the time is the coordinator's and the scheduler's."""
     from distributed import Client, LocalCluster
 
-    from h5press.packing import fill
+    from h5press.packing.write import file, readback
     from h5press.sources import objects
 
+    def one_each(stretches, *_):
+        return [[stretch] for stretch in stretches]
+
     with (
-        patch.object(objects, "PIECE_BYTES", 1),
-        patch.object(fill, "_cut_ranges", lambda pieces, _: [[piece] for piece in pieces]),
+        patch.object(objects, "SPAN_BYTES", 1),
+        patch.object(file, "in_tasks", one_each),
+        patch.object(readback, "in_tasks", one_each),
         LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, scheduler_port=0) as cluster,
         Client(cluster) as client,
     ):
         began, before = time.process_time(), psutil.Process().memory_info().rss
-        h5press.pack_to_hdf({"x": np.arange(ranges)}, "ranges.h5", executor=client, num_workers=32, exists="overwrite")
+        h5press.pack_to_hdf({"x": np.zeros((ranges, 4096), np.uint8)}, "ranges.h5", executor=client, num_workers=32, exists="overwrite")
         spent, grown = time.process_time() - began, psutil.Process().memory_info().rss - before
     yield fact(
         f"Dask: coordinator and scheduler, for each of {ranges:,} ranges filled and checked",

@@ -52,22 +52,23 @@ def pool(function, arguments, count=None):
 
 
 def against_pool(case, count, source, only_decoding, **options):
-    ours = writing(count, "out.h5", partial(h5press.pack_to_hdf, source, **options))
-    return Race(case, {"h5press": ours, "a pool that only decodes": only_decoding}).line(
-        "a pool that only decodes", 0.9
-    )
+    outputs = {"h5press": "out.h5", "folder": "out/"}
+    contenders = {name: writing(count, path, partial(h5press.pack_to_hdf, source, **options)) for name, path in outputs.items()}
+    race = Race(case, {**contenders, "a pool that only decodes": only_decoding})
+    yield race.line("a pool that only decodes", 0.9)
+    yield race.line("a pool that only decodes", 0.9, "folder", f"{case}, to a folder")
 
 
 def decoding():
     paths = photo_folder("photos", 2000, PHOTO_SIZE)
-    yield against_pool("pack a dataset that decodes JPEGs", 2000, Photos(paths), pool(resized, paths))
-    yield against_pool(
+    yield from against_pool("pack a dataset that decodes JPEGs", 2000, Photos(paths), pool(resized, paths))
+    yield from against_pool(
         "pack an image folder", 2000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
     )
     resizing = pool(partial(from_file, partial(decode_image, mode="RGB", size=224)), paths)
-    yield against_pool("pack an image folder, size=224", 2000, "photos", resizing, size=224)
+    yield from against_pool("pack an image folder, size=224", 2000, "photos", resizing, size=224)
     Path("photos.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in paths))
-    yield against_pool(
+    yield from against_pool(
         "pack a manifest of images, size=224", 2000, "photos.csv", resizing, size=224, columns={"file": "image"}
     )
 
@@ -77,12 +78,12 @@ def decoding():
     for clip in clips:
         os.link("clip.flac", clip)
     converting = pool(partial(from_file, partial(decode_audio, sample_rate=16_000, mono=True)), clips)
-    yield against_pool("pack FLAC clips, to 16 kHz mono", 400, "clips", converting, sample_rate=16_000, mono=True)
+    yield from against_pool("pack FLAC clips, to 16 kHz mono", 400, "clips", converting, sample_rate=16_000, mono=True)
 
     stack = generator().integers(999, size=(128, 1024, 1024), dtype=np.uint16)
     tifffile.imwrite("stack.tif", stack, compression="zlib")
     planes = pool(partial(read_planes, "stack.tif"), range(0, 128, 2), 128)
-    yield against_pool("pack a compressed TIFF stack", 128, "stack.tif", planes)
+    yield from against_pool("pack a compressed TIFF stack", 128, "stack.tif", planes)
 
 
 def read_planes(path, first):
@@ -99,7 +100,7 @@ def text():
     tokenizer.save("tokenizer.json")
     Path("text.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
     batches = [lines[at : at + 100] for at in range(0, len(lines), 100)]
-    yield against_pool(
+    yield from against_pool(
         "pack JSON Lines, tokenized",
         len(lines),
         "text.jsonl",

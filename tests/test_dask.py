@@ -109,7 +109,7 @@ def test_a_worker_with_other_code_or_no_view_of_the_folder_is_an_error(client, m
 
 @pytest.mark.parametrize("compression", [None, "zstd"])
 def test_no_two_ranges_write_one_page_and_a_range_may_run_twice(monkeypatch, compression):
-    rows = [{"x": np.full(30_001 + row, row), "y": row} for row in range(90)]
+    rows = [{"x": np.full(90_001 + row, row), "y": row} for row in range(90)]
     expected, pages, calls, write = pack(rows, "local.h5").digest, {}, [], blocks.write_exactly
 
     def is_fill(call):

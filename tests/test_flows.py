@@ -57,10 +57,10 @@ def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
     ]
     assert database.execute(
         "select name from task_run where state_type = 'COMPLETED' order by start_time"
-    ).fetchall() == [(name,) for name in STAGES * 2]
+    ).fetchall() == [(name,) for name in (*STAGES, *STAGES, "plan")]
 
 
-def test_a_run_has_six_linked_tasks_a_report_and_its_workers_warnings(api, monkeypatch):
+def test_a_run_has_linked_tasks_a_report_and_its_workers_warnings(api, monkeypatch):
     for name in ("cat/a.png", "<b>*x*|[y](z)\n::error::.png", "cat/b.png"):
         save_image(Path("project/photos", name if "/" in name else f"{name}/c.png"), 0)
     Path("project/photos/cat/bad.png").write_text("no")
@@ -80,7 +80,7 @@ def test_a_run_has_six_linked_tasks_a_report_and_its_workers_warnings(api, monke
         and summary["digest"] in Path("summary.md").read_text()
     )
     flow_run = latest_run(api)
-    wait_for(lambda: [task["state_type"] for task in of_run(api, "task_runs", flow_run["id"])] == ["COMPLETED"] * 6)
+    wait_for(lambda: [task["state_type"] for task in of_run(api, "task_runs", flow_run["id"])] == ["COMPLETED"] * len(STAGES))
     tasks = sorted(of_run(api, "task_runs", flow_run["id"]), key=lambda task: task["start_time"])
     assert flow_run["name"] == "My Set" and [task["name"] for task in tasks] == STAGES
     for before, after in zip(tasks, tasks[1:]):
@@ -154,7 +154,8 @@ def test_bad_data_fails_at_once_names_the_file_and_notifies(api, photos, inbox):
     flow_run = latest_run(api)
     for text in (done.stderr, json.loads(done.stdout)["error"], flow_run["state"]["message"], inbox[1][0]["text"]):
         assert "photos/dog/bad.png (row 12)" in text
-    assert [task["run_count"] for task in wait_for(lambda: of_run(api, "task_runs", flow_run["id"]))] == [1]
+    wait_for(lambda: len(of_run(api, "task_runs", flow_run["id"])) == 2)
+    assert [task["run_count"] for task in of_run(api, "task_runs", flow_run["id"])] == [1, 1]
 
 
 def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api):

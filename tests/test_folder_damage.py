@@ -5,6 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 from helpers import Keyed, assert_same, files_in, flip_byte, update
@@ -20,7 +21,8 @@ ROWS = Keyed({"id": n, "x": np.full(2000, n, np.int16), "text": f"row {n}"} for 
 @pytest.fixture
 def shards():
     """Four of ten rows each, in order."""
-    with update(ROWS, "train/", shard_size=41_000) as ds:
+    update(ROWS, "train/").close()
+    with update(ROWS, "train/", shard_size=41_000, keep=0) as ds:
         paths = [Path(shard.path) for shard in ds._view.joined.first.shards]
     for path in Path("train").rglob("*.h5"):
         assert not path.stat().st_mode & 0o222
@@ -31,7 +33,8 @@ def shards():
 def rot(path, dataset):
     """As a failing disk does it, with no sign in the file's status."""
     before = os.stat(path)
-    flip_byte(path, LazyArray(path, dataset).layout.offset + 9)
+    with h5py.File(path) as file:
+        flip_byte(path, file[dataset].id.get_offset() + 9)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
@@ -134,7 +137,7 @@ def test_a_damaged_version_is_made_again_from_the_one_before(shards, harm):
 
 def test_a_newer_index_is_left_alone(shards):
     fields = {"format": 2}
-    Path("train/versions/00000002.json").write_text(json.dumps({**fields, "xxh3": _checksum(fields)}))
+    Path("train/versions/00000003.json").write_text(json.dumps({**fields, "xxh3": _checksum(fields)}))
     before = files_in("train/shards"), files_in("train/versions")
     for attempt in (lambda: HDFDataset("train"), lambda: update(ROWS, "train/")):
         with pytest.raises(H5pressError, match=r"format version 2.*Upgrade"):

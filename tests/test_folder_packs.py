@@ -98,7 +98,7 @@ def test_an_update_writes_only_what_has_changed():
     assert ds.digest == pack(rows, "clean/").digest and pack("train", "merged.h5").digest == pack(rows).digest
     assert_same(list(HDFDataset(f"train@{first.digest[:8]}")), list(rows_of(range(400))))
     del rows[200]
-    assert update(rows, "train/")["x"].shape == (398, 2000) and files_in("train/shards") == after
+    assert update(rows, "train/")["x"].shape == (398, 2000) and len(files_in("train/shards")) == len(after) + 1
     rows[0] = {**rows[0], "x": np.full(2000, 0.5, np.float32)}
     ds = update(rows, "train/", keep=0)
     assert ds.summary.evaluated == 1 and ds.digest == pack(rows, "clean/").digest and ds["x"].dtype == np.float32
@@ -251,6 +251,12 @@ assert sorted(rows) == [(n, str(n)) for n in range(3000)] and held() > 250
 """
     limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))  # noqa: E731
     subprocess.run([sys.executable, "-c", script], check=True, preexec_fn=limit)
+
+
+def test_a_program_that_still_holds_a_version_ends_cleanly():
+    pack([1], "train/")
+    script = "import ctypes, h5press; ctypes.pythonapi.Py_IncRef(ctypes.py_object(h5press.HDFDataset('train')))"
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_a_copy_of_the_folder_is_a_pack_of_its_own():

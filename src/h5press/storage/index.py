@@ -53,7 +53,7 @@ class Keep(NamedTuple):
     seconds: float = 0.0
 
     def covers(self, rank: int, replaced: float) -> bool:
-        return rank < self.versions or time.time() - replaced < self.seconds
+        return rank < self.versions or max(0, time.time() - replaced) < self.seconds
 
 
 def new_name() -> str:

@@ -127,7 +127,7 @@ class FolderPack(Runs, Table):
     def __init__(self, file: FileRef, manifest: dict[str, Any]) -> None:
         Table.__init__(self, file, manifest)
         self.path, self.shards = os.path.dirname(os.path.dirname(file.path)), listed_shards(file)
-        self._lock = file.open()  # which saves the version from pruning, however many shards are opened after it
+        self._lock = file.open().raw  # which saves the version from pruning, however many shards are opened after it
         runs = np.frombuffer(read_record(file, "runs") or b"", "<i8").reshape(-1, 3)
         Runs.__init__(self, self.shards, runs, Schema.from_json(manifest, self.path))
         lengths = np.array([shard.length for shard in self.shards])
