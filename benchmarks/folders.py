@@ -134,7 +134,10 @@ def shuffled_table(count=500_000):
         return 1 / seconds(partial(h5press.pack_to_hdf, "t.csv", output, exists=exists))
 
     for form, output in (("file", "t.h5"), ("folder", "t/")):
-        contenders = {"h5press": partial(packing, output, "update"), "a clean pack": partial(packing, output, "overwrite")}
+        contenders = {
+            "h5press": partial(packing, output, "update"),
+            "a clean pack": partial(packing, output, "overwrite"),
+        }
         yield Race(f"update a {form} from a shuffled table", contenders, "s", 5, warm_up=True).line("a clean pack", 1)
 
 
@@ -144,14 +147,19 @@ def many_shards():
         ("3 KB", (3, SMALL_SIDE, SMALL_SIDE), np.uint8, 50_000, 0.75),
         ("150 KB", (3, LARGE_SIDE, LARGE_SIDE), np.uint8, 4000, 0.95),
     ):
-        columns = {"x": generator().integers(256, size=(count, *shape), dtype=np.uint8).astype(dtype), "label": np.arange(count)}
+        columns = {
+            "x": generator().integers(256, size=(count, *shape), dtype=np.uint8).astype(dtype),
+            "label": np.arange(count),
+        }
         h5press.pack_to_hdf(columns, "one.h5")
         h5press.pack_to_hdf(columns, "shards/", shard_size=sum(part.nbytes for part in columns.values()) // 500)
         for number in range(500):
             part = {name: np.array_split(column, 500)[number] for name, column in columns.items()}
             h5press.pack_to_hdf(part, f"packs/{number}.h5").close()
         paths = {"500 shards": "shards", "a glob of 500 packs": "packs/*.h5", "one file": "one.h5"}
-        race = Race(f"{case} rows", {name: reading_speed(path) for name, path in paths.items()}, repeats=5, warm_up=True)
+        race = Race(
+            f"{case} rows", {name: reading_speed(path) for name, path in paths.items()}, repeats=5, warm_up=True
+        )
         for name in list(paths)[:2]:
             yield race.line("one file", target, name, f"loader(), {case} rows in {name}")
         remove("one.h5", "shards", "packs")
@@ -170,7 +178,9 @@ def packing():
     for workload, make in WORKLOADS.items():
         rows = Rows(make())
         outputs = {"h5press": "train/", "one file": "train.h5"}
-        contenders = {name: writing(len(rows), path, partial(h5press.pack_to_hdf, rows)) for name, path in outputs.items()}
+        contenders = {
+            name: writing(len(rows), path, partial(h5press.pack_to_hdf, rows)) for name, path in outputs.items()
+        }
         yield Race(f"pack {workload} to a folder", contenders, repeats=5).line("one file", 1)
     remove("train", "train.h5")
     size = in_fresh_process(partial(pack_and_remove, Generated(66_667, 150_000), num_workers=2, shard_size="128MB"))

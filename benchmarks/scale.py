@@ -134,7 +134,9 @@ def coordinator(ranges=10_000):
         Client(cluster) as client,
     ):
         began, before = time.process_time(), psutil.Process().memory_info().rss
-        h5press.pack_to_hdf({"x": np.zeros((ranges, 4096), np.uint8)}, "ranges.h5", executor=client, num_workers=32, exists="overwrite")
+        h5press.pack_to_hdf(
+            {"x": np.zeros((ranges, 4096), np.uint8)}, "ranges.h5", executor=client, num_workers=32, exists="overwrite"
+        )
         spent, grown = time.process_time() - began, psutil.Process().memory_info().rss - before
     yield fact(
         f"Dask: coordinator and scheduler, for each of {ranges:,} ranges filled and checked",

@@ -53,7 +53,9 @@ def pool(function, arguments, count=None):
 
 def against_pool(case, count, source, only_decoding, **options):
     outputs = {"h5press": "out.h5", "folder": "out/"}
-    contenders = {name: writing(count, path, partial(h5press.pack_to_hdf, source, **options)) for name, path in outputs.items()}
+    contenders = {
+        name: writing(count, path, partial(h5press.pack_to_hdf, source, **options)) for name, path in outputs.items()
+    }
     race = Race(case, {**contenders, "a pool that only decodes": only_decoding})
     yield race.line("a pool that only decodes", 0.9)
     yield race.line("a pool that only decodes", 0.9, "folder", f"{case}, to a folder")

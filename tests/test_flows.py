@@ -80,7 +80,9 @@ def test_a_run_has_linked_tasks_a_report_and_its_workers_warnings(api, monkeypat
         and summary["digest"] in Path("summary.md").read_text()
     )
     flow_run = latest_run(api)
-    wait_for(lambda: [task["state_type"] for task in of_run(api, "task_runs", flow_run["id"])] == ["COMPLETED"] * len(STAGES))
+    wait_for(
+        lambda: [task["state_type"] for task in of_run(api, "task_runs", flow_run["id"])] == ["COMPLETED"] * len(STAGES)
+    )
     tasks = sorted(of_run(api, "task_runs", flow_run["id"]), key=lambda task: task["start_time"])
     assert flow_run["name"] == "My Set" and [task["name"] for task in tasks] == STAGES
     for before, after in zip(tasks, tasks[1:]):

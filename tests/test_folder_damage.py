@@ -11,7 +11,7 @@ import pytest
 from helpers import Keyed, assert_same, files_in, flip_byte, update
 
 import h5press
-from h5press import H5pressError, HDFDataset, LazyArray
+from h5press import H5pressError, HDFDataset
 from h5press.packing import stages
 from h5press.storage.index import _checksum
 

@@ -1,6 +1,5 @@
 """A folder pack is taken wherever a file is, and an update of it writes only what has changed."""
 
-import json
 import os
 import pickle
 import resource
@@ -14,7 +13,6 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
-import torch
 from format_samples import ROWS, VOLUME
 from helpers import Keyed, assert_same, files_in, leftovers, pack, run, run_json, save_image, update
 from torch.utils.data import DataLoader
@@ -28,7 +26,9 @@ def rows_of(numbers, size=2000):
     return Keyed({"id": n, "x": np.full(size, n, np.int16), "text": f"row {n}"} for n in numbers)
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "zstd"}, {"num_workers": 2}, {"executor": ThreadPoolExecutor(2)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"compression": "zstd"}, {"num_workers": 2}, {"executor": ThreadPoolExecutor(2)}]
+)
 def test_one_content_has_one_digest_and_merges_into_the_files(options):
     rows = [{**ROWS[number % 3], "large": np.full(300 + number, number)} for number in range(30)]
     whole, cut = pack(rows, "whole/"), pack(rows, "cut", shard_size="10kB", **options)
@@ -111,7 +111,12 @@ def test_the_statistics_leave_removed_rows_out():
     del rows[39], rows[5], rows[0]
     update(rows, "train/"), pack(rows)
     folder, file = ([{**c, "histogram": None} for c in describe(path)["columns"]] for path in ("train", "out.h5"))
-    assert folder == file and (folder[1]["min"], folder[1]["max"], folder[1]["nans"], folder[2]["min"]) == (1, 38, 2, -38)
+    assert folder == file and (folder[1]["min"], folder[1]["max"], folder[1]["nans"], folder[2]["min"]) == (
+        1,
+        38,
+        2,
+        -38,
+    )
 
 
 def test_versions_of_arrays_share_the_shards_that_are_alike():
@@ -207,7 +212,12 @@ def test_every_reader_follows_the_runs():
     for index in (7, np.s_[5:50:3, 2:, [0, 8]], [58, 0, 38, 38], np.s_[..., -1]):
         assert_same(array[index], expected[index])
     assert_same(h5press.distributed.open("out", "/").image.compute(), expected)
-    assert_same(*([crop["image"] for crop in LazyH5VolumeDataset(f"{p}/image", patch_size=(4, 4), seed=0)] for p in ("out", "out.h5")))
+    assert_same(
+        *(
+            [crop["image"] for crop in LazyH5VolumeDataset(f"{p}/image", patch_size=(4, 4), seed=0)]
+            for p in ("out", "out.h5")
+        )
+    )
     frames = h5press.Single(h5press.Domain(h5press.ReMatcher(r"(out)$", [r"/(\d+)/image"])), ["out"])
     assert [int(frames[at][0, 0, 0]) for at in range(len(frames))] == [row["id"] for row in rows]
     assert HDFDataset(["out", "out.h5", "ou?"])["id"].tolist() == [row["id"] for row in rows] * 3
@@ -275,9 +285,14 @@ def test_the_commands_and_the_flows(api, photos):
     second = run_json("pack", "recipe.yaml", "--cluster", "local")
     assert (second["evaluated"], second["digest"]) == (1, pack(photos, "clean/", size=4).digest)
     assert "1 added: cat/new.png" in run("diff", f"train@{first['digest'][:6]}", "train/").stdout
-    assert "shards" in run("show", "train/", "--html", "page.html").stdout and "data:image" in Path("page.html").read_text()
+    assert (
+        "shards" in run("show", "train/", "--html", "page.html").stdout
+        and "data:image" in Path("page.html").read_text()
+    )
     assert run_json("verify", "train")["ok"] and len(run_json("versions", "train", "--pin")) == 2
     assert run_json("rollback", "train/")["digest"] == first["digest"] == run_json("show", "train")["digest"]
     assert run_json("pack", "train/", "train.h5")["rows"] == 12
-    reports = [found["data"] for found in api.post("/artifacts/filter", json={}).json() if found["key"] == "train-report"]
+    reports = [
+        found["data"] for found in api.post("/artifacts/filter", json={}).json() if found["key"] == "train-report"
+    ]
     assert any("1 added" in report for report in reports)

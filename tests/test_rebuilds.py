@@ -4,19 +4,15 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import Keyed, flip_byte, leftovers, pack, save_image, update
-from hypothesis import settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 from torch.utils.data import DataLoader
 
 import h5press
-from h5press import SKIP, H5pressError, HDFDataset, LazyArray, Recipe
+from h5press import H5pressError, HDFDataset, LazyArray, Recipe
 from h5press.api.pack import run_stages
 from h5press.cli.arguments import parse_value
 from h5press.packing.dependencies.fingerprint import fingerprint

@@ -41,7 +41,9 @@ class Rebuilds(RuleBasedStateMachine):
     names = st.sampled_from([f"{letter}.npy" for letter in "abcdefgh"])
     keeps = st.sampled_from([None, 0, 1, "1d"])
 
-    @initialize(shard_size=st.sampled_from([None, 3000, 9000, 100_000]), values=st.dictionaries(names, st.integers(0, 6)))
+    @initialize(
+        shard_size=st.sampled_from([None, 3000, 9000, 100_000]), values=st.dictionaries(names, st.integers(0, 6))
+    )
     def start(self, shard_size, values):
         self.folder = Path(tempfile.mkdtemp(dir="."))
         self.source, self.output, self.shard_size = self.folder / "source", self.folder / "out", shard_size
@@ -102,7 +104,9 @@ class Rebuilds(RuleBasedStateMachine):
         if self.shard_size:
             versions = [open_pack(path) for path in self.output.glob("versions/*.h5")]
             assert len(versions) == len(h5press.versions(self.output)) and not leftovers(self.output)
-            assert {shard.name for version in versions for shard in version.shards} == set(os.listdir(self.output / "shards"))
+            assert {shard.name for version in versions for shard in version.shards} == set(
+                os.listdir(self.output / "shards")
+            )
             assert keep != 0 or not open_pack(self.output).has_removed_rows
 
     @precondition(lambda self: self.current)

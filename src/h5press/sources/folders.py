@@ -3,8 +3,11 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from h5press.errors import DataError, RecipeError
 from h5press.format import audio_containers, images
@@ -33,17 +36,17 @@ def walk(root: str, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[t
     if here in above:
         return
     with os.scandir(here) as listing:
-        entries = [entry for entry in listing if entry.name[0] != "." and entry.name.lower() not in _LITTER]
-    folders = {entry.name for entry in entries if entry.is_dir()}
-    yield folder, sorted(entry.name for entry in entries if entry.name not in folders)
-    for name in sorted(folders):
+        is_folder = {name: e.is_dir() for e in listing if (name := e.name)[0] != "." and name.lower() not in _LITTER}
+    yield folder, sorted(filterfalse(is_folder.get, is_folder))
+    for name in sorted(filter(is_folder.get, is_folder)):
         yield from walk(root, f"{folder}{name}/", (*above, here))
 
 
 def list_files(root: str, output: str | None) -> list[str]:
     own = output and os.path.relpath(os.path.realpath(output), os.path.realpath(root))
-    paths = (folder + name for folder, names in walk(root) for name in names if name.lower() not in _README)
-    return [path for path in paths if path != own and not path.startswith(f"{own}/")]
+    folders = ((folder, names) for folder, names in walk(root) if not (own and folder.startswith(f"{own}/")))
+    paths = [folder + name for folder, names in folders for name in names if name.lower() not in _README]
+    return [path for path in paths if path != own]
 
 
 def suffix_of(path: str) -> str:
@@ -71,7 +74,6 @@ class Folder(MediaSource):
         self.metadata = Metadata(root, tables, self._column, recipe, scratch) if tables else None
         self._stretch_columns = stretch_columns(self.metadata.names) if self.metadata and self._kind == "audio" else []
         self._places = self._read_layout({_folder_of(path) for others in by_kind.values() for path in others})
-        self._paths = [path for path in self._paths if _folder_of(path) in self._places]
         if left_out := len(paths) - len(self._paths) - len(tables):
             used = {*self._paths, *tables}
             example = next(path for path in paths if path not in used)
@@ -83,13 +85,16 @@ class Folder(MediaSource):
         self.length = len(self._paths)
 
     def _read_layout(self, other_folders: set[str]) -> dict[str, dict[str, Any]]:
-        """The label and split of each folder that is packed. The metadata's own columns come first."""
+        """The label and split of each folder, whose files alone stay. The metadata's own columns come first."""
         names, stated = defaultdict(list), self.metadata.names if self.metadata else []
         for path in self._paths:
-            names[_folder_of(path)].append(path[path.rfind("/") + 1 :])
+            cut = path.rfind("/") + 1
+            names[path[:cut]].append(path[cut:])
         listed = set(listed_classes(self.recipe, "label") or ())
         places = Layout(shown_path(self._root), names, other_folders, listed).places
         places = {folder: place for folder, place in places.items() if folder in names}
+        if len(places) < len(names):
+            self._paths = [path for path in self._paths if _folder_of(path) in places]
         labels = {place.label for place in places.values() if place.label is not None and "label" not in stated}
         if labels:
             self.classes["label"] = number_classes(labels, self.recipe, "label")
@@ -121,8 +126,8 @@ class Folder(MediaSource):
         return f"{shown_path(f'{self._root}/{self._paths[index]}')} (row {index})"
 
     def inputs(self) -> Inputs:
-        places = {folder: repr(place) for folder, place in self._places.items()}
-        facts = hash_texts([places[_folder_of(path)] for path in self._paths])
+        places = dict(zip(self._places, hash_texts(list(map(repr, self._places.values()))).tolist()))
+        facts = np.array([places[_folder_of(path)] for path in self._paths], np.uint64)
         if self.metadata:
             return Inputs(numbered_repeats(self._paths), facts + self.metadata.facts())
         return Inputs(self._paths, facts)

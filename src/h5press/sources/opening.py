@@ -65,7 +65,7 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
 def _open_files(location: str, root: str, paths: list[str], recipe: Recipe, scratch: Path) -> Source:
     where, is_chosen = shown_path(location), location != root
     every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
-    texts = sum(suffix_of(path) == ".txt" for path in paths)
+    texts = sum(suffix_of(path) == ".txt" for path in paths) if every else 0
     finished = set(finished_files(where, paths) if every else ())
     tables = [path for path in every if path in finished or len(paths) == 1]
     if not is_chosen:  # beside other files, those named .json describe the data

@@ -85,10 +85,11 @@ class JoinedMap:
         if len(addresses) * width < THREADED_COPY_BYTES:
             return windows[addresses]
         taken, step = buffers.empty((len(addresses), width), np.dtype(np.uint8)), max(1, _STEP_BYTES // width)
+        memory, starts = self.bytes, addresses.tolist()
 
         def copy(at: int) -> None:
             if step == 1:
-                taken[at] = self.bytes[addresses[at] : addresses[at] + width]
+                taken[at] = memory[starts[at] : starts[at] + width]
             else:
                 taken[at : at + step] = windows[addresses[at : at + step], None].view(np.uint8)
 

@@ -21,15 +21,18 @@ def stamp_files(paths: Sequence[str]) -> tuple[int, bool]:
 
     A file that has only just been written can be written again within the same tick of the file system's clock.
     """
+    stamp, newest = 1, 0
     try:
-        statuses = [(found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in map(os.stat, paths)]
+        for path in paths:
+            found = os.stat(path)
+            changed = found.st_ctime_ns
+            stamp = xxh3_64_intdigest(b"%d %d %d" % (found.st_size, found.st_mtime_ns, changed), stamp)
+            newest = changed if changed > newest else newest
     except OSError as error:
         if is_machine_fault(error):
             raise
         return 0, False
-    newest = max([status[2] for status in statuses], default=0)
-    tick = _COARSEST_CLOCK_NS if newest % 1_000_000 == 0 else 20_000_000
-    return xxh3_64_intdigest(repr(statuses).encode()), time.time_ns() - newest > tick
+    return stamp, time.time_ns() - newest > (20_000_000 if newest % 1_000_000 else _COARSEST_CLOCK_NS)
 
 
 def hash_files(paths: Sequence[str], trusted_stamp: int = 0) -> int:

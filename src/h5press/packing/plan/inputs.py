@@ -10,28 +10,32 @@ from h5press.packing.workers.context import Handle
 from h5press.packing.workers.pool import IO_THREADS
 from h5press.storage.files import Array
 
+_MANY_FILES, _STAMP_SECONDS = 100_000, 3e-6
+
 
 def lookup(known: Array, wanted: Array) -> Array:
-    """Where each wanted hash is among the known ones, or -1. Zero matches nothing."""
+    """Where each wanted hash first is among the known ones, or -1. Zero matches nothing."""
     if not len(known):
         return np.full(len(wanted), -1)
     if len(known) == len(wanted) and known.all() and np.array_equal(known, wanted):
         return np.arange(len(known))
-    order = np.argsort(known, kind="stable")
-    found = order[np.minimum(np.searchsorted(known[order], wanted), len(known) - 1)]
+    order, asked = np.argsort(known), np.argsort(wanted)  # a search in order stays in the cache
+    ordered = known[order]
+    heads = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+    found = np.empty(len(wanted), np.int64)
+    found[asked] = np.minimum.reduceat(order, heads)[np.searchsorted(ordered[heads][:-1], wanted[asked])]
     return np.where((known[found] == wanted) & (wanted != 0), found, -1)
 
 
-def _inspect(handle: Handle, contents: bool, task: tuple[Array, Array]) -> tuple[Array, Array]:
-    """The stamps, or the content hashes, of some inputs."""
-    source, (indices, facts) = handle.context().source, task
-    found = []
-    for index, seed in zip(indices.tolist(), facts.tolist()):
-        paths = source.files(index)
-        stamp, trusted = stamp_files(paths)
-        value = hash_files(paths, stamp * trusted) if contents else stamp * trusted
-        found.append(value and value ^ seed)
-    return indices, np.array(found, np.uint64)
+def _stamps(handle: Handle, indices: Array) -> tuple[Array, Array]:
+    """0 where one cannot be trusted."""
+    found = map(stamp_files, map(handle.context().source.files, indices.tolist()))
+    return indices, np.array([stamp if is_trusted else 0 for stamp, is_trusted in found], np.uint64)
+
+
+def _contents(handle: Handle, indices: Array) -> tuple[Array, Array]:
+    files, stamped = handle.context().source.files, zip(indices.tolist(), _stamps(handle, indices)[1].tolist())
+    return indices, np.array([hash_files(files(index), stamp) for index, stamp in stamped], np.uint64)
 
 
 def identify(job: Job, survey: Array, known: Array) -> Array:
@@ -42,25 +46,25 @@ def identify(job: Job, survey: Array, known: Array) -> Array:
     current = survey.copy()
     current["stamp"] = current["fingerprint"] = 0
 
-    def tasks(indices: Array, size: int) -> list[tuple[Array, Array]]:
-        return [
-            (indices[at : at + size], survey["fingerprint"][indices[at : at + size]])
-            for at in range(0, len(indices), size)
-        ]
+    def with_facts(indices: Array, hashes: Array) -> Array:
+        return np.where(hashes, hashes ^ survey["fingerprint"][indices], 0)
 
     familiar = np.flatnonzero(lookup(known["key"], survey["key"]) >= 0)
-    for task in tasks(familiar, 4096):
+    if is_many := len(familiar) > _MANY_FILES:
+        job.workers.expect(len(familiar) * _STAMP_SECONDS, 0)
+    tasks = [familiar[at : at + 8192] for at in range(0, len(familiar), 8192)]
+    for indices, hashes in (job.workers.map if is_many else map)(partial(_stamps, job.handle), tasks):
         job.check_cancelled()
-        current["stamp"][task[0]] = _inspect(job.handle, False, task)[1]
+        current["stamp"][indices] = with_facts(indices, hashes)
     same = lookup(known["stamp"], current["stamp"])
     current["fingerprint"][same >= 0] = known["fingerprint"][same[same >= 0]]
     touched = familiar[same[familiar] < 0]
     current["fingerprint"][touched] = list(map(job.touched.get, current["stamp"][touched].tolist()))
     touched = touched[current["fingerprint"][touched] == 0]
     job.progress.start("compare", len(touched), "files")
-    for indices, hashes in job.workers.map(partial(_inspect, job.handle, True), tasks(touched, 256), IO_THREADS):
-        current["fingerprint"][indices] = list(
-            map(job.touched.remember, current["stamp"][indices].tolist(), hashes.tolist())
-        )
+    tasks = [touched[at : at + 256] for at in range(0, len(touched), 256)]
+    for indices, hashes in job.workers.map(partial(_contents, job.handle), tasks, IO_THREADS):
+        stamps, fingerprints = current["stamp"][indices].tolist(), with_facts(indices, hashes).tolist()
+        current["fingerprint"][indices] = list(map(job.touched.remember, stamps, fingerprints))
         job.progress.advance(len(indices))
     return current

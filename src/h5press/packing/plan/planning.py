@@ -1,10 +1,10 @@
 """The plan: the finished rows to keep, and the inputs to evaluate. A dry run stops here."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
-from h5press.errors import DataError
+from h5press.errors import DataError, FileError
 from h5press.format.opening import open_table
 from h5press.packing.checkpoint import MOST_HELD_BYTES, Checkpoint
 from h5press.packing.checks.source import shrink_refusal
@@ -14,6 +14,7 @@ from h5press.packing.dependencies.uses import Journal
 from h5press.packing.job import Job
 from h5press.packing.pieces import Piece, ranges_of
 from h5press.packing.plan import preparation
+from h5press.packing.plan.inputs import lookup
 from h5press.packing.plan.reuse import find_reusable
 from h5press.packing.plan.spot_checks import first_difference
 from h5press.packing.workers.dispatch import ENDLESS, Dispatcher
@@ -66,12 +67,12 @@ def make_plan(job: Job) -> Plan | None:
         preparation.open_source(job)
     plan = _empty_plan(job)
     with watching_state(job, plan):
-        plan.pieces, removed = find_reusable(job, plan.checkpoint, plan.survey, plan.rule)
+        plan.pieces = find_reusable(job, plan.checkpoint, plan.survey, plan.rule)
         job.resumable = True
         if plan.pieces and plan.survey is not None:
             _spot_check(job, plan)
     if job.recipe.dry_run:
-        _report(job, plan, removed)
+        _report(job, plan)
         return None
     if not plan.pieces:
         plan.rule.forget_kept()
@@ -113,8 +114,11 @@ def _spot_check(job: Job, plan: Plan) -> None:
         plan.pieces = []
 
 
-def _report(job: Job, plan: Plan, removed: int) -> None:
-    length, previous = job.source.length, job.previous
+def _report(job: Job, plan: Plan) -> None:
+    length, previous, removed = job.source.length, job.previous, 0
+    with suppress(FileError):
+        if previous and plan.survey is not None and (before := previous.ledger()) is not None:
+            removed = int((lookup(plan.survey["key"], before["key"]) < 0).sum())
     reused = sum(piece.covers.rows for piece in plan.pieces)
     todo = sum(stop - start for start, stop in gaps(plan.pieces, length)) if length else 0
     if not previous:
@@ -125,6 +129,10 @@ def _report(job: Job, plan: Plan, removed: int) -> None:
         job.note(f"{todo:,} inputs are new, changed or were bad, and {removed:,} are gone.")
     if length and (refusal := shrink_refusal(job, reused + todo)):
         job.note(f"The run may stop: {refusal}")
-    is_same = previous and not (todo or removed) and preparation.wrapping_of(job) == previous.manifest["wrapping"]
+    is_same = (
+        previous
+        and not (todo or removed or job.needs_repair)
+        and preparation.wrapping_of(job) == previous.manifest["wrapping"]
+    )
     size = previous.stored_bytes if previous else 0
     job.finish(reused + todo, None, size, evaluated=todo, reused=reused, changed=not is_same, dry_run=True)

@@ -28,9 +28,10 @@ from h5press.packing.plan.inputs import identify, lookup
 from h5press.packing.workers.dispatch import ENDLESS
 from h5press.storage.files import Array
 
+_FEWEST_SHUFFLED_ROWS = 10_000
 
-def find_reusable(job: Job, checkpoint: Checkpoint, survey: Array | None, rule: Rule) -> tuple[list[Piece], int]:
-    """The pieces to keep, and how many of the previous version's inputs are gone."""
+
+def find_reusable(job: Job, checkpoint: Checkpoint, survey: Array | None, rule: Rule) -> list[Piece]:
     rule.forget_kept()
     previous, finished = job.previous, _interrupted_work(job, checkpoint, rule, survey is not None)
     try:
@@ -57,7 +58,7 @@ def find_reusable(job: Job, checkpoint: Checkpoint, survey: Array | None, rule: 
         pieces = []
     if resumed := sum(piece.covers.rows for piece in pieces if piece.table is not previous):
         job.note(f"Carrying on from {resumed:,} rows that an earlier run finished.")
-    return pieces, 0 if before is None or survey is None else int((lookup(survey["key"], before["key"]) < 0).sum())
+    return pieces
 
 
 def _without_inputs(ledger: Array, keys: list[int]) -> Array:
@@ -93,6 +94,11 @@ def _previous_work(
     if reason or ledger is None or current is None or not isinstance(previous, Direct):
         job.note(f"Every row is evaluated, because {reason or 'rows are not copied from the padded layout'}.")
         return []
+    if _is_quicker_to_parse(job, ledger, current):
+        job.note(
+            "Every row is evaluated, because the table is in another order, and parsing it is quicker than sorting."
+        )
+        return []
     ledger = _without_inputs(ledger, rule.keep(uses))
     ends, is_same = np.cumsum(ledger["rows"]), np.array_equal(ledger["fingerprint"], current["fingerprint"])
     for start, stop in _damaged_rows(job, previous, is_same):
@@ -102,6 +108,18 @@ def _previous_work(
     mixed = previous.manifest["mixed"].items()
     seen = {name: {ValueType(*found): covers.input_of(row) for found, row in listed} for name, listed in mixed}
     return [Piece(covers, previous, seen, reused=True)]
+
+
+def _is_quicker_to_parse(job: Job, ledger: Array, current: Array) -> bool:
+    """Whether a plain table's rows have mostly lost their neighbours. A sample tells."""
+    is_plain = job.source.kind == "table" and not (
+        job.source.has_files or job.pipeline.user_steps or job.pipeline.tokenizer
+    )
+    if not is_plain or len(current) < _FEWEST_SHUFFLED_ROWS:
+        return False
+    pairs = np.random.default_rng(0).integers(len(current) - 1, size=(256, 1)) + np.arange(2)
+    first, second = lookup(ledger["fingerprint"], current["fingerprint"][pairs.reshape(-1)]).reshape(-1, 2).T
+    return bool(((first >= 0) & (second >= 0) & (second != first + 1)).mean() > 0.25)
 
 
 def _damaged_rows(job: Job, previous: Table, is_same: bool) -> list[tuple[int, int]]:
