@@ -1,6 +1,6 @@
-"""Kills real packs at random moments of every stage, and checks the old file, the resumed digest and the processes.
+"""Kills real packs at random moments of every stage, and checks the versions, the resumed digest and the processes.
 
-python benchmarks/kills.py [KILLS]
+python benchmarks/kills.py [KILLS OF EACH FORM]
 """
 
 import collections
@@ -19,8 +19,11 @@ import psutil
 
 import h5press
 from h5press.api import pack as api
+from h5press.format.opening import open_pack
+from h5press.packing import job, stages
 
-STAGES = ["scan", "infer", "create", "fill", "checksum", "write_attributes"]
+STAGES = ["plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes", "_clean_up"]
+"""A folder pack's files are pruned in the last of these."""
 
 
 def doubled(row):
@@ -28,11 +31,12 @@ def doubled(row):
 
 
 def pack(output, **options):
+    options |= {"shard_size": "2MB"} if output.endswith("/") else {}
     recipe = h5press.Recipe(source="data", output=output, num_workers=2, keep=1, **options)
     return api.run_stages(recipe, api.Live(transform=doubled))
 
 
-def victim(compression, exists):
+def victim(output, compression, exists):
     """Says when each stage starts."""
 
     def announced(name, stage, *arguments):
@@ -40,26 +44,34 @@ def victim(compression, exists):
         return stage(*arguments)
 
     for name in STAGES:
-        setattr(api, name, partial(announced, name, getattr(api, name)))
-    pack("out.h5", compression=compression or None, exists=exists)
+        home = job if name == "_clean_up" else stages
+        setattr(home, name, partial(announced, name, getattr(home, name)))
+    pack(output, compression=compression or None, exists=exists)
     print("done", flush=True)
 
 
-def main(wanted):
+def orphans(folder):
+    versions = list(map(open_pack, Path(folder).glob("versions/*.h5")))
+    named = {shard.name for version in versions for shard in version.shards}
+    hidden = [path for path in Path(folder).rglob(".*") if path.name != ".pack.stamps"]
+    return len(versions) - len(h5press.versions(folder)) or set(os.listdir(f"{folder}/shards")) - named or hidden
+
+
+def main(output, wanted):
     chooser, kills = random.Random(0), collections.Counter()
 
     def edit(numbers):
         for number in numbers:
             np.save(f"data/{number}.npy", np.full(chooser.randrange(10_000, 30_000), chooser.random()))
 
-    os.mkdir("data")
+    os.makedirs("data", exist_ok=True)
     edit(range(120))
-    summary = pack("out.h5")
+    summary = pack(output)
     while kills.total() < wanted:
-        old, stage, compression = summary.digest, STAGES[kills.total() % 6], chooser.choice(["", "", "lz4"])
+        old, stage, compression = summary.digest, STAGES[kills.total() % len(STAGES)], chooser.choice(["", "", "lz4"])
         edit(chooser.sample(range(120), 40))
         with subprocess.Popen(
-            [sys.executable, __file__, "victim", compression, chooser.choice(["update", "overwrite"])],
+            [sys.executable, __file__, "victim", output, compression, chooser.choice(["update", "overwrite"])],
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             text=True,
@@ -77,17 +89,19 @@ def main(wanted):
         assert not psutil.wait_procs(workers, 5)[1] or all(
             w.status() == psutil.STATUS_ZOMBIE for w in workers if w.is_running()
         )
-        clean, found = pack("clean.h5", exists="overwrite").digest, h5press.verify("out.h5")
+        clean, found = pack(f"clean-{output}", exists="overwrite").digest, h5press.verify(output)
         assert found.ok and found.digest in (old, clean)
-        summary = pack("out.h5", exists=chooser.choice(["update", "overwrite"]))
-        assert summary.digest == clean and h5press.verify("out.h5").ok and not Path(".out.h5.work").exists()
+        assert all(h5press.verify(version.path).ok for version in h5press.versions(output))
+        summary = pack(output, exists=chooser.choice(["update", "overwrite"]))
+        assert summary.digest == clean and h5press.verify(output).ok and not Path(f".{output}.work").exists()
+        assert not (output.endswith("/") and orphans(output))
         if target is not parent or "done" not in later:
             kills[later[-1] if later and target is parent else stage, "parent" if target is parent else "worker"] += 1
-    print(f"{kills.total()} kills, with no fault:", dict(sorted(kills.items())))
+    print(f"{output}: {kills.total()} kills, with no fault:", dict(sorted(kills.items())))
 
 
 def summary_seconds(summary, stage):
-    return summary.seconds.get(stage.removeprefix("write_"), 0.01) or 0.001
+    return summary.seconds.get(stage, 0.01) or 0.001
 
 
 if __name__ == "__main__":
@@ -96,4 +110,5 @@ if __name__ == "__main__":
     else:
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
-            main(int(sys.argv[1]) if sys.argv[1:] else 210)
+            for output in ("out/", "out.h5"):
+                main(output, int(sys.argv[1]) if sys.argv[1:] else 210)

@@ -36,3 +36,5 @@ ROWS = [
 VOLUME = np.arange(2 * 3 * 4 * 5, dtype=np.uint16).reshape(2, 3, 4, 5)
 PIXELS = np.arange(2 * 3 * 3, dtype=np.uint8).reshape(2, 3, 3)
 SOUND = np.array([0, 0.5, -0.25], np.float32)
+FOLDER_BEFORE = [{"id": number, "large": np.full(300, number), **ROWS[number % 3]} for number in range(8)]
+FOLDER_AFTER = [*FOLDER_BEFORE[:2], {**FOLDER_BEFORE[0], "id": 99, "large": None}, *FOLDER_BEFORE[3:]]

@@ -1,6 +1,7 @@
 """The written format: its specification, other programs, and the files of released versions."""
 
 import ast
+import hashlib
 import json
 import re
 import subprocess
@@ -8,8 +9,9 @@ import subprocess
 import h5py
 import numpy as np
 import pytest
-from format_samples import PIXELS, PLAIN, ROWS, SOUND, VOLUME
+from format_samples import FOLDER_AFTER, FOLDER_BEFORE, PIXELS, PLAIN, ROWS, SOUND, VOLUME
 from helpers import ROOT, assert_same, pack, program
+from xxhash import xxh3_128_digest
 
 import h5press
 
@@ -21,7 +23,7 @@ DIGESTS = json.loads((DATA / "digests.json").read_text())
 @pytest.fixture
 def by_the_page():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", SPECIFICATION, re.S)[1], names)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", SPECIFICATION, re.S)), names)
     return names
 
 
@@ -42,6 +44,28 @@ def test_the_test_vectors():
     assert len(vectors) == 3
     for rows, digest in vectors:
         assert pack(ast.literal_eval(rows)).digest == digest
+
+
+def test_the_test_vectors_of_folder_packs():
+    vectors = re.findall(r"^\| Rows `(\[.*\])` \| `([0-9a-f]{64})` \|$", SPECIFICATION, re.M)
+    assert len(vectors) == 2
+    for rows, digest in vectors:
+        assert pack(eval(rows), "out/").digest == digest
+    texts = [("é" * 600).encode(), b"", b"b" * 2000]
+    streams = b"\1\0\1", np.array([0, 1200, 1200, 3200]).tobytes(), b"", b"".join(map(xxh3_128_digest, texts))
+    parts = b"a", b"str[?]", *(stream and xxh3_128_digest(stream) for stream in streams)
+    framed = b"".join(len(part).to_bytes(8, "little") + part for part in parts)
+    assert hashlib.sha256(b"h5press folder 1" + (3).to_bytes(8, "little") + framed).hexdigest() == vectors[1][1]
+
+
+def test_the_folder_pack_of_format_1_has_its_values_and_is_read_with_h5py_alone(by_the_page):
+    earlier = h5press.versions(DATA / "folder")[1]
+    assert earlier.pinned and h5press.verify(earlier.path).ok
+    assert_same(list(h5press.HDFDataset(earlier.path)), FOLDER_BEFORE)
+    assert_same(list(h5press.HDFDataset(DATA / "folder")), FOLDER_AFTER)
+    for name in ("id", "large", "str", "maybe array"):
+        found = list(by_the_page["read_column"](DATA / "folder", name))
+        np.testing.assert_equal(found, [row[name] for row in FOLDER_AFTER])
 
 
 @pytest.mark.parametrize("compression", [None, "gzip"])

@@ -299,3 +299,12 @@ def test_the_advice_for_a_new_class_works_with_two_class_columns():
     assert update("t.csv", columns=columns, classes=advice)["who"].tolist() == [0, 1, 2]
     with pytest.raises(H5pressError, match="Did you mean 'who'"):
         update("t.csv", columns=columns, classes={"whom": ["al"]})
+
+
+@pytest.mark.parametrize("count", [500, 20_000])
+def test_a_shuffled_table_gives_a_clean_packs_rows(count):
+    numbers = np.random.default_rng(0).permutation(count).tolist()
+    for order in (sorted(numbers), numbers):
+        Path("t.csv").write_text("id,name\n" + "".join(f"{number},n{number}\n" for number in order))
+        counts = rebuild("t.csv")
+    assert HDFDataset("out.h5")["id"].tolist() == numbers and counts[0] == (count if count > 500 else 0)

@@ -31,7 +31,8 @@ def slow(row):
     time.sleep(sys.delay)
     return row
 if stage := os.getenv("KILL_BEFORE"):
-    setattr(publish if stage == "publish" else stages, stage, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    for home, name in [(publish, "publish"), (publish.history, "commit")] if stage == "publish" else [(stages, stage)]:
+        setattr(home, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 recipe = h5press.Recipe(**{"source": "photos", "output": "out.h5", "num_workers": 2, **json.loads(sys.argv[1])})
 print(json.dumps(api.run_stages(recipe, api.Live(transform=slow)).to_json()))
 """
@@ -58,7 +59,7 @@ def arrays():
         np.save(f"photos/{number}.npy", np.full(2000 + number, number))
 
 
-@pytest.mark.parametrize("options", [{}, {"compression": "lz4"}])
+@pytest.mark.parametrize("options", [{}, {"compression": "lz4"}, {"shard_size": "100kB", "keep": 0}])
 @pytest.mark.parametrize("stage", ["infer", "create", "fill", "checksum", "check", "attributes", "publish"])
 def test_a_kill_between_stages_loses_no_work(arrays, stage, options):
     old = finish(start(options))["digest"]
@@ -71,7 +72,10 @@ def test_a_kill_between_stages_loses_no_work(arrays, stage, options):
     )
     np.save("photos/1.npy", [77])
     summary = finish(start(options))
-    assert (summary["evaluated"], summary["digest"]) == (1, pack("photos", "clean.h5").digest) and not leftovers()
+    assert (summary["evaluated"], summary["digest"]) == (1, pack("photos", "clean", **options).digest)
+    assert not leftovers() and not leftovers("out.h5")
+    if "shard_size" in options:
+        assert sum(path.stat().st_size for path in Path("out.h5").rglob("*.h5")) == summary["bytes"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
@@ -136,10 +140,11 @@ def test_a_damaged_checkpoint_is_done_again(photos):
     assert (ds.summary.reused, ds.digest) == (0, pack(photos, "clean.h5").digest)
 
 
-def test_two_runs_on_one_output_queue(arrays):
-    first = start(DELAY="0.1")
-    wait_for(Path(".out.h5.work").exists)
-    second = start()
+@pytest.mark.parametrize(("output", "work"), [("out.h5", ".out.h5.work"), ("out/", "out/.pack.work")])
+def test_two_runs_on_one_output_queue(arrays, output, work):
+    first = start({"output": output}, DELAY="0.1")
+    wait_for(Path(work).exists)
+    second = start({"output": output})
     assert (finish(first)["evaluated"], finish(second)["evaluated"]) == (40, 0) and not leftovers()
 
 
@@ -171,6 +176,32 @@ def test_a_disk_that_fills_at_any_point(arrays, small_disk, compression):
         filler.unlink()
         assert update("photos", output, **options).digest == pack("photos", "clean.h5").digest
     assert 10 < failures < 50
+
+
+def test_a_folder_on_a_disk_that_fills_at_any_point(arrays, small_disk):
+    output, filler, failures = f"{small_disk}/out/", small_disk / "filler", 0
+    options = {"num_workers": 0, "shard_size": "200kB", "keep": 0}
+    for room in range(0, 900_000, 30_000):
+        old = update("photos", output, **options).digest
+        for number in range(8):
+            np.save(f"photos/{number}.npy", np.random.default_rng([room, number]).integers(2**62, size=2000))
+        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+        try:
+            update("photos", output, **options).close()
+        except H5pressError as error:
+            assert "disk is full" in str(error) and h5press.verify(output).digest == old and h5press.verify(output).ok
+            failures += 1
+        filler.unlink()
+        assert update("photos", output, **options).digest == pack("photos", "clean/").digest
+    assert 3 < failures < 30
+
+
+def test_a_file_is_packed_on_a_disk_that_cannot_hold_its_rows_twice(small_disk, monkeypatch):
+    monkeypatch.setattr("h5press.format.streams.SPAN_BYTES", 100_000)
+    monkeypatch.setattr("h5press.packing.checkpoint.SAVE_SECONDS", 0)
+    monkeypatch.setattr("h5press.packing.workers.dispatch.SPAN_BYTES", 200_000)
+    rows = [np.full(12_500, number) for number in range(24)]
+    assert pack(rows, small_disk / "out.h5", num_workers=0).digest == pack(rows).digest
 
 
 def test_cancelling_takes_no_longer_than_a_moment_although_a_row_does():

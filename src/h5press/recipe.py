@@ -119,7 +119,7 @@ class Recipe(BaseModel):
 
     compression: Annotated[Literal["zstd", "lz4", "gzip"] | None, Lower] = _option("zstd, lz4 or gzip.")
     dtypes: dict[str, str] | None = _option("Store these columns in another dtype, as column: dtype.")
-    skip_scan: bool = _option("The first rows fix all shapes and dtypes, so rows are written only once.", False)
+    skip_scan: bool = _option("The first rows fix all shapes and dtypes, and any later difference is an error.", False)
     layout: Annotated[Literal["ragged", "padded"], Lower] = _option("`padded` is torchwrench's layout.", "ragged")
     shape_suffix: str = _option("Padded layout: the suffix of the columns that hold shapes.", "__shape", min_length=1)
     encoding: str = _option("The encoding of CSV and text sources, and of text in the padded layout.", "utf-8")
