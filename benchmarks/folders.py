@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -165,8 +166,46 @@ def many_shards():
         remove("one.h5", "shards", "packs")
 
 
+def other_readers():
+    """With more shards than files that can stay open, as under the usual limit of 1,024 descriptors."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    images = {
+        "x": generator().integers(8, size=(50_000, 3, SMALL_SIDE, SMALL_SIDE), dtype=np.uint8),
+        "label": np.arange(50_000),
+    }
+    tokens, order = Rows(WORKLOADS["token lists"]()), generator().permutation(50_000).tolist()
+
+    def single_rows(path):
+        ds = h5press.HDFDataset(path)
+        return partial(rate, lambda: map(ds.__getitem__, order), lambda _: 1)
+
+    def batches(dataset, size, path, *arguments):
+        return partial(rate, partial(iter, dataset(path, *arguments).loader(size, True)), lambda _: size)
+
+    for case, source, options, reader in (
+        ("ds[row], 3 KB rows", images, {}, single_rows),
+        ("loader(), 3 KB rows, zstd", images, {"compression": "zstd"}, reading_speed),
+        ("loader(), token lists", tokens, {}, partial(batches, h5press.HDFDataset, BATCH)),
+        (
+            "token windows, 64 of 1,024",
+            tokens,
+            {},
+            lambda path: batches(h5press.WindowDataset, 64, path, "tokens", 1024),
+        ),
+    ):
+        h5press.pack_to_hdf(source, "one.h5", **options)
+        h5press.pack_to_hdf(
+            "one.h5", "shards/", shard_size=os.path.getsize("one.h5") // 500 * (3 if options else 1), **options
+        )
+        contenders = {"h5press": reader("shards"), "one file": reader("one.h5")}
+        yield Race(f"{case}, in about 500 shards", contenders, warm_up=True).line("one file")
+        remove("one.h5", "shards")
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
 def opening():
-    h5press.pack_to_hdf({"x": np.arange(100_000)}, "many/", shard_size=80)
+    h5press.pack_to_hdf({"x": np.arange(100_000)}, "many/", shard_size="80B")
     script = "import time, h5press; cls = h5press.HDFDataset; t = time.time(); cls('many'); print(time.time() - t)"
     command = ["sh", "-c", 'ulimit -n 256 && "$0" -c "$1"', sys.executable, script]
     spent = statistics.median(float(subprocess.check_output(command)) for _ in range(3))
@@ -205,5 +244,5 @@ def cluster():
 
 
 def run():
-    for part in (nights, unchanged, shuffled_table, many_shards, opening, packing, cluster):
+    for part in (nights, unchanged, shuffled_table, many_shards, other_readers, opening, packing, cluster):
         yield from part()

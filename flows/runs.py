@@ -18,8 +18,9 @@ from prefect.states import Cancelled
 
 from h5press.errors import CancelledError
 from h5press.flows.server import announce_run
-from h5press.packing.job import Job, open_job
+from h5press.packing.job import Job
 from h5press.packing.progress import bars
+from h5press.packing.workspace import open_job
 from h5press.recipe import Recipe
 from h5press.tasks.progress import ProgressArtifacts
 

@@ -98,7 +98,7 @@ def test_a_shard_that_is_written_into_under_a_reader_gives_no_values(shards):
             read()
 
 
-@pytest.mark.parametrize("harm", ["edit", "truncate", "remove"])
+@pytest.mark.parametrize("harm", ["edit", "truncate", "remove", "remove all"])
 def test_a_damaged_index_loses_no_version(shards, harm):
     h5press.pin("train")
     first, later = HDFDataset("train").digest, Keyed(ROWS[1:])
@@ -106,12 +106,17 @@ def test_a_damaged_index_loses_no_version(shards, harm):
     index = max(Path("train/versions").glob("*.json"))
     text = index.read_text()
     index.unlink()
-    if harm != "remove":
+    for other in Path("train/versions").glob("*.json") if harm == "remove all" else ():
+        other.unlink()
+    if "remove" not in harm:
         index.write_text(text.replace("true", "false") if harm == "edit" else text[:50])
-    named = max(Path("train/versions").glob("*.json")).name
-    with pytest.raises(H5pressError, match=f"{named} is damaged"):
+    left, before = list(Path("train/versions").glob("*.json")), (files_in("train/versions"), files_in("train/shards"))
+    cause = f"{max(left).name} is damaged" if left else "has lost its index"
+    with pytest.raises(H5pressError, match=cause):
         HDFDataset("train")
-    assert named in str(h5press.verify("train"))
+    with pytest.raises(H5pressError, match="nothing to pack"):
+        update([], "train/")
+    assert cause in str(h5press.verify("train")) and (files_in("train/versions"), files_in("train/shards")) == before
     assert "All of them are pinned" in update(later, "train/", keep=0).summary.notes[0]
     assert len(HDFDataset("train")) == 39 and h5press.verify(f"train@{first}").ok
 

@@ -45,7 +45,13 @@ def test_what_makes_a_folder_and_what_is_refused():
     os.mkdir("empty")
     for output in ("empty", "slash/", "deep/er/"):
         assert pack([1], output).path == os.path.abspath(output) and os.path.isdir(output)
-    for name in ("mine/notes.txt", "ours/shards/data.h5", "hidden/.env"):
+    for name in (
+        "mine/notes.txt",
+        "ours/shards/data.h5",
+        "hidden/.env",
+        "dated/versions/20240131.json",
+        f"hashed/shards/{32 * 'a'}.h5",
+    ):
         Path(name).parent.mkdir(parents=True)
         Path(name).write_text("precious")
         with pytest.raises(H5pressError, match="holds other things"):
@@ -57,6 +63,10 @@ def test_what_makes_a_folder_and_what_is_refused():
         ("new/", {"layout": "padded"}, "padded layout is for one file"),
         ("new/", {"shard_size": "huge"}, "such as 128MB"),
         ("new/", {"shard_size": 0}, "shard_size"),
+        ("new/", {"shard_size": "1,000,000"}, "such as 128MB"),
+        ("new/", {"shard_size": 64}, "as in 64MB"),
+        ("new/", {"keep": "6M"}, "minutes or months"),
+        ("slash/@abcd", {}, "reads as a kept version"),
         ("new/", {"keep": "a while"}, "an age such as"),
         ("slash/shards/x.h5", {}, "inside the folder pack"),
         ("slash/", {"exists": "error"}, "exists"),
@@ -66,6 +76,23 @@ def test_what_makes_a_folder_and_what_is_refused():
     with pytest.raises(H5pressError):
         pack([], "new/")
     assert not os.path.exists("new")
+
+
+@pytest.mark.parametrize("size", ["64MB", "64 mb", "64M", ".064GB", "64000000", 64_000_000, np.int64(64_000_000)])
+def test_sizes_as_people_type_them(size):
+    assert h5press.Recipe(output="out", shard_size=size).resolved().shard_bytes == 64_000_000
+
+
+def test_a_pack_in_the_home_folder(monkeypatch):
+    monkeypatch.setenv("HOME", os.path.abspath("home"))
+    digest = pack({"x": np.arange(3)}, "~/train/").digest
+    assert (
+        HDFDataset("~/train").digest
+        == h5press.versions("~/train")[0].digest
+        == h5press.verify("~/train/").digest
+        == digest
+    )
+    assert LazyArray("~/train/x")[2] == 2
 
 
 def test_shards_are_not_read_as_if_they_were_the_dataset():
@@ -158,14 +185,16 @@ def test_keep_0_leaves_no_removed_row_on_the_disk():
 
     digest = update(rows, "train/").digest
     assert holders()
-    assert update(rows, "train/", keep=0).digest == digest and not holders() and len(h5press.versions("train")) == 1
+    ds = update(rows, "train/", keep=0)
+    assert "1 of the earlier versions" in ds.summary.notes[0]
+    assert ds.digest == digest and not holders() and len(h5press.versions("train")) == 1
 
 
 @pytest.mark.parametrize("output", ["train/", "out.h5"])
 def test_versions_are_kept_by_age(output, monkeypatch):
     digests = [update([number], output, keep="3d" if output == "out.h5" else None).digest for number in range(5)]
     assert [version.digest for version in h5press.versions(output)] == digests[::-1]
-    h5press.pin(output, digests[0])
+    h5press.pin(f"{output}@{digests[0][:8]}")
     now = time.time()
     monkeypatch.setattr(time, "time", lambda: now + 15 * 86400)
     update([4], output, keep="3w").close()
@@ -173,7 +202,7 @@ def test_versions_are_kept_by_age(output, monkeypatch):
     update([4], output).close()
     assert [version.digest for version in h5press.versions(output)] == [digests[at] for at in (4, 3, 2, 0)]
     assert [h5press.rollback(output).digest for _ in range(3)] == [digests[at] for at in (3, 2, 0)]
-    h5press.rollback(output, digests[4])
+    h5press.rollback(f"{output}@{digests[4][:8]}")
     h5press.pin(output, digests[0], pinned=False)
     monkeypatch.setattr(time, "time", lambda: now + 16 * 86400)
     update([4], output, keep="12h").close()
@@ -231,7 +260,7 @@ def test_volumes_get_one_shard(label, compression):
     raw = np.tile(VOLUME, (1, 4, 4, 4))
     np.save("raw.npy", raw), np.save("label.npy", label)
     options = {"arrays": {"raw": "raw.npy", "label": "label.npy"}, "compression": compression}
-    ds = update(None, "vol/", shard_size=100, **options)
+    ds = update(None, "vol/", shard_size="100B", **options)
     assert len(files_in("vol/shards")) == 1 and h5press.verify("vol").ok
     assert_same([LazyArray("vol/raw")[...], LazyArray("vol", "label")[...]], [raw, label])
     assert pack("vol", "merged.h5").digest == pack(None, **options).digest
@@ -249,7 +278,7 @@ def test_encoded_images_are_measured_and_a_pack_inside_its_source_is_no_input(ph
 
 
 def test_no_shard_is_opened_until_it_is_read_and_few_descriptors_suffice():
-    pack({"x": np.arange(3000), "text": list(map(str, range(3000)))}, "train/", shard_size=200, keep=0)
+    pack({"x": np.arange(3000), "text": list(map(str, range(3000)))}, "train/", shard_size="200B", keep=0)
     script = """
 import os, h5press
 ds = h5press.HDFDataset("train")
@@ -267,6 +296,49 @@ def test_a_program_that_still_holds_a_version_ends_cleanly():
     pack([1], "train/")
     script = "import ctypes, h5press; ctypes.pythonapi.Py_IncRef(ctypes.py_object(h5press.HDFDataset('train')))"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_copies_made_of_links_are_read_and_left_alone():
+    update(rows_of(range(30)), "train/", shard_size=20_000)
+    shutil.copytree("train", "backup", copy_function=os.link)
+    os.mkdir("blobs")
+    shutil.copytree(
+        "train", "snapshot", copy_function=lambda a, b: os.symlink(os.path.abspath(shutil.copy(a, "blobs")), b)
+    )
+    update(rows_of(range(100, 130)), "train/", keep=0)
+    for copy in ("backup", "snapshot"):
+        assert HDFDataset(copy)[[29, 0]]["id"].tolist() == [29, 0] and h5press.verify(copy).ok
+
+
+def test_a_pack_is_no_input_of_a_source_around_it():
+    Path("data").mkdir()
+    Path("data/a.json").write_text('{"x": 1}\n{"x": 2}\n')
+    for source in ("data/**/*.json", "data/**/*.json", "data/**/*", "data"):
+        assert pack(source, "data/out/")["x"].tolist() == pack(source, "data/other/")["x"].tolist() == [1, 2]
+
+
+def test_chunks_that_suit_the_whole_column_suit_its_shards():
+    rows, options = (
+        Keyed({"id": n, "x": np.arange(n % 9 + 1)} for n in range(99)),
+        {"col_kwds": {"x": {"chunks": [64]}}},
+    )
+    update(rows, "train/", **options)
+    rows.append({"id": 99, "x": np.arange(3)})
+    assert_same(list(update(rows, "train/", **options)), list(rows))
+
+
+def test_volumes_are_published_on_a_slow_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: time.sleep(0.1))
+    np.save("raw.npy", np.ones((100, 300, 300), np.uint8))
+    assert pack(None, "vol/", arrays={"raw": "raw.npy"}).summary.changed and h5press.verify("vol").ok
+
+
+def test_a_pinned_version_is_not_removed_with_its_pack():
+    ds = pack([1], "train/")
+    h5press.pin("train")
+    with pytest.raises(H5pressError, match="pinned"):
+        ds.close(remove_file=True)
+    assert h5press.verify("train").ok
 
 
 def test_a_copy_of_the_folder_is_a_pack_of_its_own():

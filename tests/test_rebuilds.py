@@ -15,7 +15,7 @@ import h5press
 from h5press import H5pressError, HDFDataset, LazyArray, Recipe
 from h5press.api.pack import run_stages
 from h5press.cli.arguments import parse_value
-from h5press.packing.dependencies.fingerprint import fingerprint
+from h5press.dependencies.fingerprint import fingerprint
 from h5press.packing.job import Live
 
 

@@ -18,7 +18,8 @@ from helpers import is_gone, leftovers, pack, save_image, update, wait_for
 import h5press
 from h5press import H5pressError
 from h5press.packing import stages
-from h5press.packing.job import Live, open_job
+from h5press.packing.job import Live
+from h5press.packing.workspace import open_job
 
 SCRIPT = """
 import json, os, signal, sys, time, h5press

@@ -61,8 +61,8 @@ def test_runs_give_the_rows_that_they_name(packs, runs, has_compressed, bits, ch
 
 
 def test_several_packs_are_gathered_in_one_step(packs, monkeypatch):
-    ds = HDFDataset([table.path for table, _ in packs[:5]]).select(columns=["scalar", "vector", "grid", "text"])
-    rows = [{name: row[name] for name in ds.column_names} for _, listed in packs[:5] for row in listed]
+    ds = HDFDataset([table.path for table, _ in packs]).select(columns=["scalar", "vector", "grid", "text"])
+    rows = [{name: row[name] for name in ds.column_names} for _, listed in packs for row in listed]
     expected = list(pack(rows).loader(7, True, seed=0))
     monkeypatch.setattr(Runs, "_read_parts", lambda *_: pytest.fail("it read pack by pack"))
     assert_same(list(ds.loader(7, True, seed=0)), expected)

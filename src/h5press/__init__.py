@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from h5press.datasets.tensor_groups import HDF5Handler
     from h5press.datasets.volumes import LazyH5VolumeDataset
     from h5press.datasets.windows import WindowDataset
+    from h5press.dependencies.stateless import stateless
     from h5press.errors import H5pressError
     from h5press.format.arrays import LazyArray
-    from h5press.packing.dependencies.stateless import stateless
     from h5press.recipe import Recipe
     from h5press.sources.base import SKIP
 
@@ -56,7 +56,7 @@ _HOMES = {
     "datasets.volumes": ["LazyH5VolumeDataset"],
     "datasets.windows": ["WindowDataset"],
     "errors": ["H5pressError"],
-    "packing.dependencies.stateless": ["stateless"],
+    "dependencies.stateless": ["stateless"],
     "recipe": ["Recipe"],
     "sources.base": ["SKIP"],
     "format.arrays": ["LazyArray"],

@@ -23,6 +23,10 @@ class FileError(H5pressError, OSError):
     """A file is damaged, has changed under its reader, or cannot be read or written."""
 
 
+class NewerFormatError(FileError):
+    """A later release wrote it. That is no damage, and must not be repaired."""
+
+
 class OutputExistsError(H5pressError, FileExistsError, ValueError):
     """The output is there already, and may not be replaced."""
 

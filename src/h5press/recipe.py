@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -52,6 +51,10 @@ def parse_duration(text: str) -> float | None:
     return found and float(found[1]) * _SECONDS[(found[2] or "s")[0]]
 
 
+def _in_bytes(size: str) -> int:
+    return int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=[kmgti])$", "b", size)))
+
+
 PathText = Annotated[str, BeforeValidator(_as_text)]
 Lower = BeforeValidator(_lower)
 Listed = BeforeValidator(_as_list)
@@ -80,7 +83,7 @@ class Recipe(BaseModel):
     source: PathText | None = _option("A folder, a data file, a glob of tables, `file.py:name` or `module:name`.")
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
     output: PathText | None = _option("The HDF5 file to write, or a folder, as in `train/`, for a folder pack.")
-    shard_size: PositiveInt | str | None = _option(
+    shard_size: int | str | None = _option(
         "Makes a folder pack with shards of about this size: bytes, or text such as `64MB`. Default: 128MB."
     )
 
@@ -181,13 +184,19 @@ class Recipe(BaseModel):
             return min(float(share.strip()[:-1]) / 100, 1 - 1e-12)  # 1 would mean one row
         return share
 
-    @field_validator("shard_size")
+    @field_validator("shard_size", mode="before")
     @classmethod
-    def _read_size(cls, size: int | str | None) -> int | None:
-        with suppress(ValidationError):
-            if size is None or (count := int(TypeAdapter(ByteSize).validate_python(size))) > 0:
-                return None if size is None else count
-        raise ValueError("it takes a number of bytes, or a size such as 128MB")
+    def _check_size(cls, size: Any) -> Any:
+        text = str(size).strip()
+        if size is not None and not (re.fullmatch(r"[0-9]*\.?[0-9]+ ?([kmgt]i?b?|b)?", text, re.I) and _in_bytes(text)):
+            raise ValueError("it takes a number of bytes, or a size such as 128MB")
+        if text.replace(".", "").isdecimal() and float(text) < 1000:
+            raise ValueError(f"it counts bytes, so give so small a size its unit, as in {text}MB")
+        return size if size is None or type(size) is int else text
+
+    @property
+    def shard_bytes(self) -> int | None:
+        return None if self.shard_size is None else _in_bytes(str(self.shard_size))
 
     @field_validator("keep", mode="before")
     @classmethod
@@ -195,6 +204,8 @@ class Recipe(BaseModel):
         if not isinstance(keep, str) or keep.strip().isdecimal():
             if keep is None or (isinstance(keep, str | Integral) and int(keep) >= 0):
                 return keep if keep is None else int(keep)
+        elif re.fullmatch(r"[0-9. ]+[mM]", keep.strip()):
+            raise ValueError("m could be minutes or months, so write an age such as 90min, 30d or 26w")
         elif keep.strip()[-1:].isalpha() and parse_duration(keep) is not None:
             return keep
         raise ValueError("it takes a number of versions, or an age such as 12h, 30d or 8w")

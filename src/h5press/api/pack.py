@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 from h5press.errors import RecipeError
 from h5press.packing import stages
 from h5press.packing.evaluate.steps import dtype_name
-from h5press.packing.job import Live, Summary, open_job
+from h5press.packing.job import Live, Summary
 from h5press.packing.progress import bars
+from h5press.packing.workspace import open_job
 from h5press.recipe import Recipe
 from h5press.storage.files import StrPath
 

@@ -9,8 +9,8 @@ from h5press.errors import FileError
 from h5press.format.damage import find_damage
 from h5press.format.folder.history import commit, with_current
 from h5press.format.opening import open_pack
-from h5press.storage.files import FileRef, StrPath, anchor_in, beside, kept_versions, pick_version
-from h5press.storage.index import VERSIONS, is_folder_pack, read_index
+from h5press.storage.files import FileRef, StrPath, anchor_in, beside, kept_versions, pick_version, without_version
+from h5press.storage.index import REPAIR, VERSIONS, is_folder_pack, read_index
 from h5press.storage.locks import locked
 from h5press.storage.publish import keep_version, kept_link, pin_marker, sync
 
@@ -102,7 +102,7 @@ class _FolderHistory:
 
 
 def _history(path: StrPath) -> _FileHistory | _FolderHistory:
-    output = Path(os.path.realpath(path))
+    output = Path(os.path.realpath(without_version(path)[0]))
     if is_folder_pack(output):
         return _FolderHistory(output)
     FileRef.to(output)  # which says why it is no pack
@@ -124,7 +124,7 @@ def versions(path: StrPath) -> list[Version]:
 
 def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Version:
     """Saves a version, by default the current one, from pruning. `pinned=False` releases it."""
-    history = _history(path)
+    history, version = _history(path), version or without_version(path)[1]
     with locked(history.lock):
         found = _current_first(history)
         chosen = _named(found, version, path) if version else found[0]
@@ -137,7 +137,7 @@ def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Versi
 
 def rollback(path: StrPath, version: str | None = None) -> Version:
     """Makes a kept version current again, by default the one before. The version that it replaces is kept."""
-    history = _history(path)
+    history, version = _history(path), version or without_version(path)[1]
     with locked(history.lock):
         current, *kept = _current_first(history)
         older = [other for other in kept if other.version.digest and other.rank > current.rank]
@@ -148,8 +148,8 @@ def rollback(path: StrPath, version: str | None = None) -> Version:
             raise FileError(f"{path} has no earlier version. {hint}")
         chosen = _named([*kept, current], version, path) if version else older[0]
         if damage := find_damage(open_pack(chosen.file)):
-            short = (chosen.version.digest or "")[:12]
-            raise FileError(f"Version {short} of {path} is damaged, so nothing was changed: {damage[0]}")
+            short, cause = (chosen.version.digest or "")[:12], str(damage[0]).removesuffix(f" {REPAIR}")
+            raise FileError(f"Version {short} of {path} is damaged, so nothing was changed: {cause}")
         if not chosen.version.current:
             history.restore(chosen)
         return versions(path)[0]

@@ -28,7 +28,7 @@ from h5press.format.readable import Rows
 from h5press.sources.base import Source
 from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
-from h5press.storage.index import VERSIONS, owning_folder
+from h5press.storage.index import pack_path
 from h5press.storage.locate import Versions, expand_paths, open_files, split_path
 from h5press.storage.selection import in_bounds, listed_rows
 
@@ -106,7 +106,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         vars(self).pop("_view", None)
         vars(self).pop("_batches", None)
         for path, identity, _ in self._files if remove_file else ():
-            path = _named(path)
+            path = pack_path(path)
             if os.path.exists(path) and FileRef.to(path).identity == identity:  # never a later version
                 (remove_folder_pack if os.path.isdir(path) else os.remove)(path)
 
@@ -119,7 +119,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     @property
     def path(self) -> str:
         """The file or folder, or the first of several."""
-        return _named(self._files[0][0])
+        return pack_path(self._files[0][0])
 
     @property
     def transform(self) -> Any:
@@ -342,12 +342,6 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             return f"HDFDataset({files}, closed)"
         columns = [f"{name}: {self._view.column(name).label}" for name in self.column_names]
         return f"HDFDataset({files}, {len(self):,} rows, {', '.join(columns[:12])}{', ...' * (len(columns) > 12)})"
-
-
-def _named(file: str) -> str:
-    """A folder pack is opened as the file of one of its versions."""
-    folder = owning_folder(file)
-    return str(folder) if folder and os.path.dirname(file) == str(folder / VERSIONS) else file
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from h5press.format.decode import to_pil, to_rows
 from h5press.format.direct import value_getter
 from h5press.format.encode import encode, with_gaps
 from h5press.format.padded import pad, row_blocks
-from h5press.format.readable import Direct, Rows
+from h5press.format.readable import Direct, Readable, Rows
 from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
@@ -159,7 +159,8 @@ class View:
 
     def item(self, row: int, columns: Any) -> Any:
         structure, names = (self.structure, self.names) if columns is None else self._chosen(columns)
-        pack, local = self.direct.holder(row) if isinstance(self.direct, Runs) else (self.direct, row)
+        pack: Readable | None = self.direct
+        pack, local = pack.holder(row) if isinstance(pack, Runs) and pack.has_few_parts else (pack, row)
         is_plain = columns is None and self._gives_stored_values
         if is_plain and isinstance(pack, Pack) and all(getters := self.short_cuts(value_getter, pack)):
             item = structure.build([get(local) for get in getters])

@@ -13,6 +13,7 @@ from h5press.format.opening import open_table
 from h5press.format.records import is_pack
 from h5press.format.types import dtype_name_of, native_numbers
 from h5press.storage.files import Array, FileRef, StrPath
+from h5press.storage.index import pack_path
 from h5press.storage.locate import (
     Versions,
     natural_key,
@@ -36,7 +37,7 @@ class Stored(NamedTuple):
     axes: str
 
     def __str__(self) -> str:
-        return f"{self.array.file.path}{self.array.key}{list(self.row) or ''}"
+        return f"{pack_path(self.array.file.path)}{self.array.key}{list(self.row) or ''}"
 
 
 class Volume:

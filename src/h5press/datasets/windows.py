@@ -24,6 +24,7 @@ from h5press.format.table import Pack, Table
 from h5press.recipe import suggest
 from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array, FileRef, StrPath
+from h5press.storage.joined_arrays import JoinedArrays
 from h5press.storage.locate import Versions
 from h5press.storage.selection import listed_rows
 
@@ -91,15 +92,18 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
         self._versions = [tokens.table for tokens in found if isinstance(tokens.table, FolderPack)]  # held from pruning
         digests = [tokens.table.digest if tokens.table else None for tokens in found]
         self.digest = combined_digest(digests)
-        self._arrays = [array for tokens in found for array in tokens.arrays]
-        self._content = Content(files, digests, [column], [path for array in self._arrays for path in array.files])
-        for array in self._arrays:
+        arrays = [array for tokens in found for array in tokens.arrays]
+        self._content = Content(files, digests, [column], [path for array in arrays for path in array.files])
+        for array in arrays:
             if array.size and array.dtype.kind not in "iub":
                 raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
         # Each stretch has its array, where it starts there, and where it starts in the stream.
         firsts = np.cumsum([0, *(len(tokens.arrays) for tokens in found)])
         stretches = np.concatenate([tokens.stretches + np.array([at, 0, 0]) for at, tokens in zip(firsts, found)])
-        self._owners, self._starts, stops = stretches[stretches[:, 1] < stretches[:, 2]].T.copy()
+        owners, self._starts, stops = stretches[stretches[:, 1] < stretches[:, 2]].T.copy()
+        used, self._owners = np.unique(owners, return_inverse=True)
+        self._arrays = JoinedArrays([arrays[number] for number in used])
+        self._only_copies = all(arrays[number].layout.offset is not None for number in used)
         self._edges = np.r_[0, np.cumsum(stops - self._starts)]
         self.token_count = int(self._edges[-1])
         if self.token_count <= window_size:
@@ -111,26 +115,24 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
     def _tokens(self, windows: Array) -> Array:
         positions, size = windows * self.stride, self.window_size + 1
         if len(self._starts) == 1:
-            return self._within(self._owners[0], positions + self._starts[0])
+            return self._arrays.windows(self._owners, positions + self._starts[0], size)
         stretches = np.searchsorted(self._edges, positions, "right") - 1
         owners, starts = self._owners[stretches], positions - self._edges[stretches] + self._starts[stretches]
         inside = positions + size <= self._edges[stretches + 1]
+        if inside.all():
+            return self._arrays.windows(owners, starts, size)
         tokens = np.empty((len(positions), size), np.int64)
-        for owner in np.unique(owners[inside]).tolist():
-            mine = inside & (owners == owner)
-            tokens[mine] = self._within(owner, starts[mine])
+        if inside.any():
+            tokens[inside] = self._arrays.windows(owners[inside], starts[inside], size)
         for row in np.flatnonzero(~inside).tolist():
             stretch, done = int(stretches[row]), 0
             while done < size:
                 position = int(positions[row]) + done
                 first = position - int(self._edges[stretch] - self._starts[stretch])
                 count = min(size - done, int(self._edges[stretch + 1]) - position)
-                tokens[row, done : done + count] = self._arrays[self._owners[stretch]].flat(first, first + count)
+                tokens[row, done : done + count] = self._arrays.flat(self._owners[stretch], first, first + count)
                 stretch, done = stretch + 1, done + count
         return tokens
-
-    def _within(self, owner: int, starts: Array) -> Array:
-        return self._arrays[owner].read(lambda reader: reader.windows(starts, self.window_size + 1))
 
     def _batch(self, windows: Array) -> dict[str, torch.Tensor]:
         tokens = self._tokens(windows)
@@ -161,6 +163,6 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
             f"{self.split or 'all'}: {self.window_size} every {self.stride}",
             batch_size,
             shuffle,
-            only_copies=all(array.layout.offset is not None for array in self._arrays if array.size),
+            only_copies=self._only_copies,
             **options,
         )

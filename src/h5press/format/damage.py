@@ -15,6 +15,7 @@ from h5press.format.padded import row_blocks
 from h5press.format.records import read_record, record_names
 from h5press.format.schema import Column
 from h5press.format.table import Pack, Table
+from h5press.storage.index import REPAIR
 from h5press.storage.threads import spread
 
 _CACHED_BYTES = 512 << 10  # read and hashed while still in the core's own cache
@@ -42,7 +43,7 @@ def find_damage(table: Table) -> list[Damage]:
         if cause := shard_damage(shard):
             shard.mark_damaged()
             own = np.flatnonzero(table.runs[:, 0] == number)
-            damage.append(Damage(None, int(table.edges[own[0]]), int(table.edges[own[-1] + 1]), cause))
+            damage.append(Damage(None, int(table.edges[own[0]]), int(table.edges[own[-1] + 1]), f"{cause} {REPAIR}"))
     try:
         check_records(table)
         if not damage and recomputed_digest(table) != table.digest:
@@ -57,8 +58,10 @@ def shard_damage(shard: Shard, unread: Collection[str] = ()) -> str | None:
     try:
         shard.file.check()
     except FileError as error:
-        return str(error)
-    return next((f"The shard {shard.path} is damaged: {found}" for found in _file_damage(shard, unread)), None)
+        return str(error).removesuffix(f" {REPAIR}")
+    return next(
+        (f"The shard {shard.path} is damaged: {str(found).rstrip('.')}." for found in _file_damage(shard, unread)), None
+    )
 
 
 def check_records(table: Table) -> None:

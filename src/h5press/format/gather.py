@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,11 @@ import numpy as np
 from h5press.format.readable import Outline
 from h5press.format.schema import Column
 from h5press.format.table import Pack
+from h5press.storage.chunked import ChunkedReader
 from h5press.storage.contiguous import Prefetcher
 from h5press.storage.files import Array
 from h5press.storage.maps import JoinedMap
+from h5press.storage.threads import spread
 
 
 class Located(NamedTuple):
@@ -34,13 +37,14 @@ class Gatherer:
         self._at = {role: np.zeros(len(packs), np.int64) for role in ("values", "offsets", "shapes", "present")}
         self._sizes, self._fixed_lengths = np.zeros(len(packs), np.uint64), np.zeros(len(packs), np.int64)
         self._fixed_shapes = np.zeros((len(packs), column.type.ndim), np.int64)
+        self._chunked: dict[int, ChunkedReader] = {}
         self._is_ready = np.zeros(len(packs), bool)
         self._has_all = self._has_fixed = self._has_ragged = False
         self._itemsize, self._longest = column.type.storage.itemsize, math.prod(column.max_shape)
         self._is_possible = self._longest > 0
 
     def prepare(self, owners: Array) -> bool:
-        """False if the column is compressed, or needs converting."""
+        """False if the column needs converting, or only h5py can read it."""
         if self._is_possible and not self._has_all and not (ready := self._is_ready.take(owners)).all():
             self._is_possible = all(map(self._add, np.unique(owners[~ready]).tolist()))
             self._has_all = bool(self._is_ready.all())
@@ -53,9 +57,10 @@ class Gatherer:
             return False
         for role, stream in stored.streams.items():
             offset = pack.array(stored, role).layout.offset if stream.nbytes else 0
-            if offset is None:
+            if offset is not None:
+                self._at[role][number] = self._memory.starts[number] + offset
+            elif role != "values" or not self._add_chunked(number, pack, stored):
                 return False
-            self._at[role][number] = self._memory.starts[number] + offset
         self._memory.add(number, pack.file)
         self._sizes[number] = stored.size
         if stored.shape is None:
@@ -65,6 +70,28 @@ class Gatherer:
             self._fixed_shapes[number], self._fixed_lengths[number] = stored.shape, math.prod(stored.shape)
         self._is_ready[number] = True
         return True
+
+    def _add_chunked(self, number: int, pack: Pack, stored: Column) -> bool:
+        """The addresses of its values then count from their start."""
+        reader, whole = pack.array(stored, "values").reader(pack.file.open()), self._column.size * self._itemsize
+        found = isinstance(reader, ChunkedReader) and reader.reading_by(partial(self._memory.read, number), whole)
+        if found:
+            self._chunked[number] = found
+        return bool(found)
+
+    def _pieces(self, owners: Array, starts: Array, stops: Array) -> list[Any]:
+        data, chunked = self._memory.bytes.data, self._chunked
+        if not chunked:
+            if self._prefetcher.due():
+                self._prefetcher.prepare(starts, stops)
+            return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
+
+        def piece(row: tuple[int, int, int]) -> Any:
+            owner, start, stop = row
+            return chunked[owner].piece(start, stop) if owner in chunked else data[start:stop]
+
+        is_slow = next(iter(chunked.values())).is_worth_threads
+        return spread(piece, list(zip(owners.tolist(), starts.tolist(), stops.tolist())), is_slow)
 
     def _entries(self, role: str, located: Located, step: int, width: int) -> Array:
         at = self._at[role].take(located.owners)
@@ -97,9 +124,12 @@ class Gatherer:
             addresses = extents[0]
         else:
             return None
+        shape = len(addresses), *self._column.max_shape
+        if self._chunked:
+            joined = bytearray().join(self._pieces(located.owners, addresses, addresses + width))
+            return np.ndarray(shape, self._column.type.storage, joined)
         if self._prefetcher.due():
             self._prefetcher.prepare(addresses, addresses + width)
-        shape = len(addresses), *self._column.max_shape
         return np.ndarray(shape, self._column.type.storage, self._memory.take(addresses, width))
 
     def buffers(self, located: Located) -> tuple[list[Any], Array] | None:
@@ -113,10 +143,7 @@ class Gatherer:
             shapes += self._fixed_shapes[located.owners]
             if (shapes.view(np.uint64) > self._column.max_shape).any() or (Outline(shapes).lengths(0) != lengths).any():
                 return None
-        stops, data = starts + lengths * self._itemsize, self._memory.bytes.data
-        if self._prefetcher.due():
-            self._prefetcher.prepare(starts, stops)
-        return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())], shapes
+        return self._pieces(located.owners, starts, starts + lengths * self._itemsize), shapes
 
     def present(self, located: Located) -> Array | None:
         if not self._column.missing:

@@ -7,7 +7,7 @@ import h5py
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from h5press.errors import FileError
+from h5press.errors import FileError, NewerFormatError
 from h5press.format.schema import FORMAT_VERSION, RESERVED
 from h5press.storage.files import FileRef, hdf5_errors
 
@@ -45,7 +45,7 @@ def is_pack(ref: FileRef) -> bool:
                 raise FileError(f"{ref.path} is an unfinished or damaged pack: it has no format version.")
             return False
         if not np.array_equal(version, FORMAT_VERSION):
-            raise FileError(
+            raise NewerFormatError(
                 f"{ref.path} has format version {version}, and this h5press reads version {FORMAT_VERSION}. "
                 "Upgrade h5press."
             )

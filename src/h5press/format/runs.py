@@ -1,7 +1,6 @@
 """Runs of rows in several parts, as one table: a folder pack, a glob of packs, or the rows of a pack being made."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -14,8 +13,8 @@ from h5press.format.gather import Gatherer, Located
 from h5press.format.readable import Direct, Outline, Readable, Rows, positions
 from h5press.format.schema import Column, Schema
 from h5press.format.table import Pack
-from h5press.storage.files import Array
-from h5press.storage.maps import MOST_MAPPED_FILES, JoinedMap
+from h5press.storage.files import Array, pool_capacity
+from h5press.storage.maps import JoinedMap
 from h5press.storage.threads import spread
 
 _LOOKUP_BITS = 18
@@ -84,6 +83,8 @@ class Runs(Direct):
         self._owners, self._shifts = runs[:, 0].copy(), runs[:, 1] - self.edges[:-1]
         self._gatherers: dict[str, Gatherer] = {}
         self._is_mapped = False
+        self.has_few_parts = len(parts) <= pool_capacity() // 2
+        """Whether all of them can stay open."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runs, (self.parts, self.runs, self.schema)
@@ -120,11 +121,8 @@ class Runs(Direct):
 
     @cached_property
     def _memory(self) -> JoinedMap | None:
-        packs = [part for part in self.parts if isinstance(part, Pack)]
-        if 1 < len(packs) == len(self.parts) <= MOST_MAPPED_FILES:
-            with suppress(OSError):  # a limit on the address space
-                return JoinedMap(np.array([pack.stored_bytes for pack in packs]))
-        return None
+        sizes = [part.stored_bytes for part in self.parts if isinstance(part, Pack)]
+        return JoinedMap.of(sizes) if len(sizes) == len(self.parts) else None
 
     def _gatherer(self, column: Column, located: Located) -> Gatherer | None:
         if (gatherer := self._gatherers.get(column.name)) is None:
@@ -178,7 +176,8 @@ class Runs(Direct):
         if not isinstance(rows, range) or not rows:
             return range(0)
         runs = range(self.edges.searchsorted(rows.start, "right") - 1, self.edges.searchsorted(rows.stop))
-        return runs if len(runs) <= max(4, len(rows) // _LONG_RUN) else range(0)
+        is_worth_opening = self.has_few_parts or len(rows) >= _LONG_RUN
+        return runs if is_worth_opening and len(runs) <= max(4, len(rows) // _LONG_RUN) else range(0)
 
     def visits(self, rows: Rows) -> Iterator[tuple[Readable, slice | Array, Rows]]:
         """Each part to read, where its rows go among those asked for, and which of its own they are."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5press.errors import FileError
+from h5press.errors import NewerFormatError
 from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
 from h5press.format.types import BLOB_LEAVES, LEAVES, NULL, ValueType
@@ -155,7 +155,7 @@ class Schema:
         for path, found in zip(structure.hdf5_paths, stored["columns"]):
             name, kind, shape = found["name"], found["kind"], tuple(found["max_shape"])
             if kind not in ("fixed", "ragged", "whole") or found["leaf"] not in LEAVES:
-                raise FileError(
+                raise NewerFormatError(
                     f"{where}: column {name!r} is of an unknown kind ({kind} {found['leaf']}). Upgrade h5press."
                 )
             value_type = ValueType(found["leaf"], found["dtype"], found["ndim"], found["mode"])

@@ -26,6 +26,11 @@ SAVE_SECONDS = 2.0
 MOST_HELD_BYTES = 128_000_000
 
 
+def heads_in(folder: Path) -> list[Path]:
+    """Each has its shard's name as its stem."""
+    return sorted(folder.glob("*.head"))
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A head in `folder` says which inputs a shard in `shards` stands for, and by which `rule` they were evaluated.
@@ -62,7 +67,7 @@ class Checkpoint:
 
     def _heads(self) -> Iterator[tuple[Path, Coverage, Shard | None, Seen]]:
         """Those that are whole, and were made by this rule."""
-        for path in sorted(self.folder.glob("*.head")):
+        for path in heads_in(self.folder):
             stored = path.read_bytes()
             if xxh3_128_digest(stored[16:]) == stored[:16] and (fields := loads(stored[16:]))[0] == self.rule:
                 _, inputs, counts, ledger, skipped, described = fields
@@ -89,7 +94,7 @@ class Checkpoint:
 
     def forget(self, but: Sequence[Path] = ()) -> None:
         """The shards themselves go when the job sweeps, since a published version may have adopted them."""
-        for path in set(self.folder.glob("*.head")).difference(but):
+        for path in set(heads_in(self.folder)).difference(but):
             with suppress(FileNotFoundError):
                 path.unlink()
 

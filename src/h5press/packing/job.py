@@ -1,4 +1,4 @@
-"""A job owns the output's lock, the work folder, the workers, progress, cancellation and clean-up."""
+"""What all stages of a run share: its options and paths, the workers, progress and cancellation."""
 
 import errno
 import logging
@@ -8,17 +8,18 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
-from h5press.errors import CancelledError, FileError, H5pressError, OutputExistsError, RecipeError
-from h5press.format.folder.history import foreign_entry, sweep
+from h5press.dependencies.files import Touched
+from h5press.errors import CancelledError, FileError
+from h5press.format.folder.history import sweep
 from h5press.format.table import Table
 from h5press.format.writing.skeleton import Style
-from h5press.packing.dependencies.files import Touched
+from h5press.packing.checkpoint import heads_in
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.packing.progress import Observer, Progress
 from h5press.packing.workers.cluster import Cluster, open_cluster
@@ -27,8 +28,7 @@ from h5press.packing.workers.pool import Workers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source, shown_path
 from h5press.storage.files import anchor_in, beside
-from h5press.storage.index import SHARDS, VERSIONS, Index, is_folder_pack, new_name, owning_folder
-from h5press.storage.locks import locked
+from h5press.storage.index import SHARDS, Index, is_folder_pack, new_name
 from h5press.storage.publish import WriteBehind
 from h5press.storage.threads import core_count
 
@@ -90,9 +90,10 @@ class Job:
         self.previous: Table | None = None
         self.index = Index()
         """Of a folder pack, as it was when the run began."""
-        self.needs_repair = False
+        self.needs_repair = self.has_damaged_rows = False
         self.save_work: Callable[[], None] = lambda: None
         """Saves the finished rows that are still in memory."""
+        self.follows_interruption = False
         self.resumable = recipe.resume
         self.needs_resume_option = False
         self.state = ""
@@ -126,7 +127,7 @@ class Job:
     def shard_size(self) -> int:
         """It stays as it was last given."""
         return int(
-            self.recipe.shard_size or (self.previous and self.previous.manifest.get("shard_size")) or _SHARD_BYTES
+            self.recipe.shard_bytes or (self.previous and self.previous.manifest.get("shard_size")) or _SHARD_BYTES
         )
 
     @cached_property
@@ -199,11 +200,11 @@ class Job:
         return self.summary
 
     def has_checkpoint(self) -> bool:
-        return not self.state and any(self.work.glob("*.head"))
+        return not self.state and bool(heads_in(self.work))
 
     def sweep(self) -> None:
         """Deletes the shards that neither a version nor the checkpoint needs."""
-        spared = {path.stem for path in self.work.glob("*.head")}
+        spared = {path.stem for path in heads_in(self.work)}
         try:
             if self.is_folder:
                 return sweep(self.output, spared)
@@ -255,87 +256,3 @@ def timed(job: Job, name: str) -> Iterator[None]:
     finally:
         job.progress.close()
         job.seconds[name] = round(time.perf_counter() - began, 4)
-
-
-@contextmanager
-def open_job(
-    recipe: Recipe,
-    live: Live | None = None,
-    observers: list[Observer] | None = None,
-    cancelled: threading.Event | None = None,
-) -> Iterator[Job]:
-    with ExitStack() as stack:
-        job = Job(recipe.resolved(), live, observers or [], stack)
-        job.cancelled = cancelled or job.cancelled
-        _check_output(job)
-        if job.is_folder and not job.output.exists():
-            stack.callback(_remove_if_empty, job.output)
-        stack.enter_context(locked(job.anchor, job.wait_in_queue))
-        _check_output(job)
-        stack.callback(_clean_up, job)
-        _prepare_folders(job)
-        try:
-            yield job
-        except BaseException as error:
-            with suppress(OSError):
-                job.save_work()
-            if isinstance(error, H5pressError):
-                error.args = (f"{error}\n{job.aftermath()}",)
-            else:
-                error.add_note(job.aftermath())
-            raise
-
-
-def _check_output(job: Job) -> None:
-    shown, expected = shown_path(str(job.output)), job.recipe.expect_commit
-    if job.output.exists() and not (job.output.is_dir() if job.is_folder else job.output.is_file()):
-        wanted = "a folder, which a folder pack needs" if job.is_folder else "a file"
-        raise RecipeError(f"The output {shown} is not {wanted}. Name another output.")
-    if job.is_folder and (other := foreign_entry(job.output)):
-        raise RecipeError(
-            f"The output {shown} is a folder that holds other things, such as {other}. Name a new folder or a file in "
-            f"it, as in {os.path.join(shown, 'train/')} or {os.path.join(shown, 'train.h5')}."
-        )
-    if owner := owning_folder(job.output):
-        raise RecipeError(f"The output {shown} is inside the folder pack {shown_path(str(owner))}. Name another.")
-    if job.is_folder and job.recipe.layout == "padded":
-        raise RecipeError("The padded layout is for one file. Name a file as the output, or drop layout='padded'.")
-    if job.output.suffix.lower() in (".yaml", ".yml"):
-        raise RecipeError(f"The output {shown} is named like a recipe. Pack one recipe at a time, into an .h5 file.")
-    if job.has_output and job.recipe.exists == "error":
-        raise OutputExistsError(f"{shown} exists. Pass exists='update', 'overwrite' or 'skip'.")
-    if expected and not (job.commit or "").startswith(expected.lower()):
-        found = f"is at commit {job.commit}" if job.commit else "is not a git checkout"
-        raise RecipeError(f"{job.code_folder} {found}, but commit {expected} was expected. Update the checkout.")
-
-
-def _prepare_folders(job: Job) -> None:
-    # The work folder may hold the data, so it is private, unless a cluster's workers may be other users.
-    shared = job.recipe.cluster or (job.live and job.live.executor)
-    job.work.mkdir(0o777 if shared else 0o700, exist_ok=True)
-    for earlier in job.work.glob("run-*"):
-        shutil.rmtree(earlier, ignore_errors=True)
-    for folder in (job.shard_folder, *[job.output / VERSIONS] * job.is_folder):
-        folder.mkdir(exist_ok=True)
-    job.handle.folder.mkdir()
-    job.handle.open()
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
-def _clean_up(job: Job) -> None:
-    job.handle.close()
-    job.previous, job.save_work = None, lambda: None
-    shutil.rmtree(job.handle.folder, ignore_errors=True)
-    if (job.summary is not None and not job.summary.dry_run) or not job.has_checkpoint():
-        for _ in range(3):  # a straggler may write one more file while the folder is being emptied
-            with suppress(OSError):
-                shutil.rmtree(job.work)
-    if not job.recipe.dry_run:
-        job.sweep()
-    if job.is_folder and not job.has_output:
-        _remove_if_empty(job.shard_folder)
-        _remove_if_empty(job.output / VERSIONS)

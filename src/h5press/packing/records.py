@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from h5press.dependencies.uses import Uses
 from h5press.format.folder.version import FOLDER_LAYOUT, FolderPack
 from h5press.format.records import to_json
 from h5press.format.table import Table
 from h5press.format.values import dumps
 from h5press.format.writing.metadata import new_manifest
 from h5press.packing.checks.splits import splitting_of
-from h5press.packing.dependencies.uses import Uses
 from h5press.packing.job import Job
 from h5press.packing.pieces import is_mixed
 from h5press.packing.plan import preparation

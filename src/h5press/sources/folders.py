@@ -19,6 +19,7 @@ from h5press.sources.folder_metadata import Metadata, is_metadata
 from h5press.sources.media import MediaSource, read_file
 from h5press.sources.table_files import stretch_columns
 from h5press.storage.files import Array
+from h5press.storage.index import VERSIONS, is_folder_pack
 
 _KINDS = {
     **dict.fromkeys(images.SUFFIXES, "image"),
@@ -31,12 +32,14 @@ _README = {"readme", "readme.txt", "readme.md", "readme.rst"}
 
 
 def walk(root: str, folder: str = "", above: tuple[str, ...] = ()) -> Iterator[tuple[str, list[str]]]:
-    """Each folder below `root` with its files, by name. It follows links, and leaves out hidden files and litter."""
+    """Each folder below `root` with its files. It follows links, and leaves out hidden files, litter and packs."""
     here = os.path.realpath(os.path.join(root, folder))
     if here in above:
         return
     with os.scandir(here) as listing:
         is_folder = {name: e.is_dir() for e in listing if (name := e.name)[0] != "." and name.lower() not in _LITTER}
+    if is_folder.get(VERSIONS) and is_folder_pack(here):
+        return
     yield folder, sorted(filterfalse(is_folder.get, is_folder))
     for name in sorted(filter(is_folder.get, is_folder)):
         yield from walk(root, f"{folder}{name}/", (*above, here))

@@ -26,7 +26,7 @@ from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
 from h5press.storage.files import FileRef, without_version
 from h5press.storage.index import is_folder_pack
-from h5press.storage.locate import dataset_keys, expand_glob, natural_key, split_path, wild_part
+from h5press.storage.locate import dataset_keys, expand_glob, natural_key, outside_packs, split_path, wild_part
 
 
 def open_path(recipe: Recipe, scratch: Path) -> Source:
@@ -38,7 +38,7 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
         raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
     if os.path.isdir(path) and not is_folder_pack(path):
         return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
-    if not os.path.exists(path) and (matches := expand_glob(path)):
+    if not os.path.exists(path) and (matches := outside_packs(expand_glob(path))):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
         while "=" in os.path.basename(root) and not path.startswith(root + os.sep):  # a partition that matched alone
             root = os.path.dirname(root)
@@ -125,7 +125,7 @@ def _expanded(arrays: dict[str, str]) -> dict[str, str]:
     """A glob gives a volume for each file, named after the part that its wildcards stand for."""
     paths: list[tuple[str, str]] = []
     for name, path in arrays.items():
-        matches = [] if os.path.exists(path) else expand_glob(path)
+        matches = [] if os.path.exists(path) else outside_packs(expand_glob(path))
         paths += [(f"{name}_{wild_part(path, match)}", match) for match in matches] or [(name, path)]
     named = dict(paths)
     for name, path in paths:

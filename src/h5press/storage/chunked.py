@@ -4,8 +4,9 @@ import itertools
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from copy import copy as shallow_copy
 from functools import partial
 from typing import Any
 
@@ -53,13 +54,13 @@ class DoubtfulChunksError(Exception):
 class ChunkedReader(Reader):
     def __init__(self, file: RawFile, dataset: h5py.Dataset, layout: Layout, chunks: tuple[int, ...]) -> None:
         super().__init__(layout)
-        self._file = file
+        self._read: Callable[[int, int], bytes] = lambda size, offset: os.pread(file.descriptor, size, offset)
         self._where = f"{file.path}: {dataset.name!r}"
         self._serial = next(_serial_numbers)
         self._chunks = chunks
         self._grid = tuple(-(-size // step) for size, step in zip(self.shape, chunks))
         self._chunk_bytes = math.prod(chunks) * self.dtype.itemsize
-        self._threaded = bool(layout.filters) and self._chunk_bytes >= _THREADED_CHUNK_BYTES
+        self.is_worth_threads = bool(layout.filters) and self._chunk_bytes >= _THREADED_CHUNK_BYTES
         # Random rows of a much larger dataset would seldom be found in the cache again.
         self._fits = math.prod(self.shape) * self.dtype.itemsize <= CACHE_BYTES
         self._whole_rows = chunks[1:] == self.shape[1:]
@@ -67,9 +68,9 @@ class ChunkedReader(Reader):
         properties = dataset.id.get_create_plist()
         is_undefined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
         self._fill = 0 if is_undefined or properties.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else dataset.fillvalue
-        self._places = self._list_chunks(dataset)
+        self._places = self._list_chunks(dataset, file)
 
-    def _list_chunks(self, dataset: h5py.Dataset) -> Array:
+    def _list_chunks(self, dataset: h5py.Dataset, file: RawFile) -> Array:
         """Offset, stored size and filter mask of each chunk. The size is 0 for one that was never written."""
         places = np.zeros((math.prod(self._grid), 3), np.int64)
         found: list[int] = []
@@ -80,8 +81,8 @@ class ChunkedReader(Reader):
         offset, size, _, *corner = table[0].tolist()
         if block := dataset.file.userblock_size:  # whether offsets count it depends on the HDF5 version
             stored = dataset.id.read_direct_chunk(tuple(corner))[1]
-            table[:, 0] += 0 if os.pread(self._file.descriptor, size, offset) == stored else block
-        file_size = os.fstat(self._file.descriptor).st_size
+            table[:, 0] += 0 if self._read(size, offset) == stored else block
+        file_size = os.fstat(file.descriptor).st_size
         if table.min() < 0 or table[:, :2].max() > file_size or table[:, :2].sum(axis=1).max() > file_size:
             raise FileError(f"{self._where} has chunks outside the file, which is truncated or damaged.")
         # A file may be set to leave the chunks at its edges unfiltered, and h5py has no way to ask.
@@ -96,6 +97,16 @@ class ChunkedReader(Reader):
     def complete(self) -> bool:
         return bool(self._places[:, 1].all())
 
+    def reading_by(self, read: Callable[[int, int], bytes], whole_bytes: int) -> "ChunkedReader | None":
+        """A reader for `piece` that holds no descriptor, as one part of a dataset of `whole_bytes`."""
+        reader = shallow_copy(self)
+        reader._read, reader._fits = read, whole_bytes <= CACHE_BYTES
+        return reader if self._whole_rows else None
+
+    def piece(self, start: int, stop: int) -> Any:
+        """Bytes `start:stop`, as a buffer."""
+        return _piece(start, stop, self._chunk_bytes, lambda number: memoryview(self._chunk(number, self._fits)))
+
     def _chunk(self, number: int, keep: bool = True) -> Any:
         key = (self._serial, number)
         chunk = cache.chunks.get(key)
@@ -103,7 +114,7 @@ class ChunkedReader(Reader):
             offset, size, skipped = self._places[number].tolist()
             if not size:
                 return np.full(self._chunks, self._fill, self.dtype).tobytes()
-            stored = os.pread(self._file.descriptor, size, offset)
+            stored = self._read(size, offset)
             try:
                 chunk = decode_chunk(stored, self.layout.filters, skipped, self._chunk_bytes, self.dtype.itemsize)
             except DECODE_ERRORS as error:
@@ -129,7 +140,7 @@ class ChunkedReader(Reader):
                 chunk = chunk[(slice(None),) * axis + (positions,)]
             result[target] = chunk
 
-        spread(copy, overlaps, self._threaded)
+        spread(copy, overlaps, self.is_worth_threads)
         return result
 
     def take(self, rows: Array) -> Array:
@@ -144,7 +155,7 @@ class ChunkedReader(Reader):
             def copy(position: int) -> None:
                 result[position].data[:] = self._chunk(int(rows[position]), self._fits)
 
-            spread(copy, range(len(rows)), self._threaded)
+            spread(copy, range(len(rows)), self.is_worth_threads)
             return np.ndarray((len(rows), *self.shape[1:]), self.dtype, result)
         return self.windows(rows * self.row_size, self.row_size).reshape(len(rows), *self.shape[1:])
 
@@ -157,18 +168,20 @@ class ChunkedReader(Reader):
         chunks = {
             n: memoryview(chunk)
             for n, chunk in zip(
-                numbers, spread(partial(self._chunk, keep=self._fits or len(ranges) == 1), numbers, self._threaded)
+                numbers,
+                spread(partial(self._chunk, keep=self._fits or len(ranges) == 1), numbers, self.is_worth_threads),
             )
         }
-        pieces: list[Any] = []
-        for start, stop in ranges:
-            first, skipped = divmod(start, size)
-            if 0 < stop - start <= size - skipped:
-                pieces.append(chunks[first][skipped : skipped + stop - start])
-            else:
-                touched = range(first, -(-stop // size)) if stop > start else ()
-                pieces.append(b"".join([chunks[n][max(start - n * size, 0) : stop - n * size] for n in touched]))
-        return pieces
+        return [_piece(start, stop, size, chunks.__getitem__) for start, stop in ranges]
+
+
+def _piece(start: int, stop: int, size: int, chunk: Callable[[int], memoryview]) -> Any:
+    """Bytes `start:stop` of chunks of `size` bytes that lie end to end."""
+    first, skipped = divmod(start, size)
+    if 0 < stop - start <= size - skipped:
+        return chunk(first)[skipped : skipped + stop - start]
+    touched = range(first, -(-stop // size)) if stop > start else ()
+    return b"".join([chunk(n)[max(start - n * size, 0) : stop - n * size] for n in touched])
 
 
 def _overlaps(positions: Wanted, step: int, stride: int) -> list[tuple[int, Any, slice]]:

@@ -24,7 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5press.errors import FileError, H5pressError
-from h5press.storage.index import VERSIONS, is_folder_pack, last_number, read_index
+from h5press.storage.index import FILE_NAME, REPAIR, UNPUBLISHED, VERSIONS, is_folder_pack, last_number, read_index
 
 Array: TypeAlias = NDArray[Any]
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -171,9 +171,15 @@ class FileRef:
             return _version_in(Path(os.path.realpath(path)), version)
         if version is not None:
             return _version_of(FileRef.to(path), version)
-        named, path = os.path.abspath(path), os.path.realpath(path)
+        named = os.path.abspath(path)
+        folder, name = os.path.split(named)
+        # A version's shards lie beside its name, also where each file is a link into a store of blobs.
+        is_version = FILE_NAME.fullmatch(name) and os.path.basename(folder) == VERSIONS
+        path = os.path.join(os.path.realpath(folder), name) if is_version else os.path.realpath(path)
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
+            if os.path.exists(os.path.join(path, VERSIONS, UNPUBLISHED)):
+                raise FileError(f"{path} has no version yet. Wait for the run that is packing it, or run it again.")
             raise FileError(f"{path} is no file, and no folder pack. Name an HDF5 file or a pack.")
         return shared_ref(path, Identity.of(status), named)
 
@@ -222,9 +228,10 @@ def is_file_or_pack(path: str) -> bool:
 
 def without_version(path: StrPath) -> tuple[str, str | None]:
     """The two parts of `FILE@DIGEST`."""
-    file, _, digest = os.fspath(path).rpartition("@")
+    path = os.path.expanduser(path)
+    file, _, digest = path.rpartition("@")
     is_versioned = digest.isalnum() and is_file_or_pack(file) and not os.path.exists(path)
-    return (file, digest) if is_versioned else (os.fspath(path), None)
+    return (file, digest) if is_versioned else (path, None)
 
 
 def kept_versions(output: Path) -> list[Path]:
@@ -264,7 +271,7 @@ def _version_in(folder: Path, digest: str | None) -> FileRef:
         if last_number(folder) != index.number:
             return _version_in(folder, digest)  # it was pruned just now
         cause = error if isinstance(error, FileError) else f"{path} is missing"
-        raise FileError(f"{cause}. Run the pack again to repair it.") from None
+        raise FileError(f"{cause}. {REPAIR}") from None
     return ref
 
 
@@ -281,10 +288,14 @@ def shared_ref(path: str, identity: Identity, named: str | None = None) -> FileR
     return ref
 
 
-def _admit(ref: FileRef) -> None:
-    # An open file holds up to three descriptors: its own, and one for each map.
+def pool_capacity() -> int:
+    """An open file holds up to three descriptors: its own, and one for each map."""
     allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    capacity = 512 if allowed == resource.RLIM_INFINITY else min(512, max(4, allowed // 8))
+    return 512 if allowed == resource.RLIM_INFINITY else min(512, max(4, allowed // 8))
+
+
+def _admit(ref: FileRef) -> None:
+    capacity = pool_capacity()
     with _pool_lock:
         _pool[ref.path, ref.identity] = weakref.ref(ref)
         _pool.move_to_end((ref.path, ref.identity))

@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from h5press.errors import FileError
+from h5press.errors import FileError, NewerFormatError
 
 INDEX_FORMAT = 1
 VERSIONS, SHARDS = "versions", "shards"
+UNPUBLISHED = ".unpublished"
+"""Lies in `versions` until the first is published, and says that the files of the folder are a first run's."""
+REPAIR = "Run the pack again to repair it."
 INDEX_NAME, FILE_NAME = re.compile(r"[0-9]{8,}\.json"), re.compile(r"[0-9a-f]{32}\.h5")
 
 
@@ -68,16 +71,22 @@ def index_path(folder: Path, number: int) -> Path:
     return folder / VERSIONS / f"{number:08}.json"
 
 
+def names_in(folder: str | Path) -> list[str]:
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return os.listdir(folder)
+    return []
+
+
 def last_number(folder: str | Path) -> int:
     """0 if there is no index."""
-    with suppress(FileNotFoundError, NotADirectoryError):
-        names = filter(INDEX_NAME.fullmatch, os.listdir(os.path.join(folder, VERSIONS)))
-        return max((int(name.removesuffix(".json")) for name in names), default=0)
-    return 0
+    names = filter(INDEX_NAME.fullmatch, names_in(os.path.join(folder, VERSIONS)))
+    return max((int(name.removesuffix(".json")) for name in names), default=0)
 
 
 def is_folder_pack(path: str | Path) -> bool:
-    return last_number(path) > 0
+    """Also one that has lost its indexes, or its versions. A name such as 20240131.json shows nothing by itself."""
+    names = names_in(os.path.join(path, VERSIONS))
+    return "00000001.json" in names or (UNPUBLISHED not in names and any(map(FILE_NAME.fullmatch, names)))
 
 
 def owning_folder(path: str | Path) -> Path | None:
@@ -86,8 +95,14 @@ def owning_folder(path: str | Path) -> Path | None:
     return parent.parent if parent.name in (VERSIONS, SHARDS) and is_folder_pack(parent.parent) else None
 
 
+def pack_path(file: str) -> str:
+    """What the user has named: a folder pack is opened as the file of one of its versions."""
+    folder = os.path.basename(os.path.dirname(file)) == VERSIONS and owning_folder(file)
+    return str(folder or file)
+
+
 def read_index(folder: Path) -> Index:
-    """An empty one if the folder has none."""
+    """An empty one if nothing has been published."""
     while number := last_number(folder):
         path = index_path(folder, number)
         try:
@@ -97,9 +112,9 @@ def read_index(folder: Path) -> Index:
         except (ValueError, KeyError, TypeError, AttributeError):
             if last_number(folder) != number:
                 continue  # a writer has emptied it, after publishing the next
-            raise DamagedIndexError(f"{path} is damaged. Run the pack again to repair it.") from None
+            raise DamagedIndexError(f"{path} is damaged. {REPAIR}") from None
         if fields["format"] != INDEX_FORMAT:
-            raise FileError(
+            raise NewerFormatError(
                 f"{path} has format version {fields['format']}, and this h5press reads version {INDEX_FORMAT}. "
                 "Upgrade h5press."
             )
@@ -107,4 +122,6 @@ def read_index(folder: Path) -> Index:
         if not all(FILE_NAME.fullmatch(entry.file) for entry in versions):
             raise DamagedIndexError(f"{path} names a file outside the pack.")
         return Index(number, fields["current"], versions)
+    if is_folder_pack(folder):
+        raise DamagedIndexError(f"{folder / VERSIONS} has lost its index, a file such as 00000001.json. {REPAIR}")
     return Index()

@@ -6,6 +6,8 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -14,7 +16,7 @@ import numpy as np
 from h5press.errors import FileError, RecipeError
 from h5press.storage.codecs import Filter, can_run, filters_of
 from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors, is_file_or_pack, without_version
-from h5press.storage.index import owning_folder
+from h5press.storage.index import owning_folder, pack_path
 
 _MOST_LINKS = 32
 _MOST_CHUNKS = 2**26
@@ -35,13 +37,25 @@ def natural_key(text: str) -> list[tuple[int, str]]:
     return [(int(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
+def _inside_packs(paths: Iterable[str]) -> Iterator[tuple[str, Path]]:
+    owner = cache(lambda folder: owning_folder(os.path.join(os.path.realpath(folder), "file")))
+    return ((path, found) for path in paths if (found := owner(os.path.dirname(path))))
+
+
 def refuse_shards(paths: Iterable[str]) -> None:
-    for path in {os.path.dirname(os.path.realpath(path)): path for path in paths}.values():
-        if folder := owning_folder(os.path.realpath(path)):
-            raise RecipeError(
-                f"{path} is a part of the folder pack {folder}, whose shards also hold removed rows and those of "
-                "other versions. Name the folder itself."
-            )
+    for path, folder in _inside_packs(paths):
+        raise RecipeError(
+            f"{path} is a part of the folder pack {folder}, whose shards also hold removed rows and those of other "
+            "versions. Name the folder itself."
+        )
+
+
+def outside_packs(paths: list[str]) -> list[str]:
+    """A source's glob may also match the files of its own pack."""
+    inside = dict(_inside_packs(paths))
+    if len(inside) == len(paths):
+        refuse_shards(paths)
+    return [path for path in paths if path not in inside]
 
 
 def expand_glob(pattern: str, is_wanted: Callable[[str], bool] = os.path.isfile) -> list[str]:
@@ -50,9 +64,7 @@ def expand_glob(pattern: str, is_wanted: Callable[[str], bool] = os.path.isfile)
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     matches = glob.glob(os.path.relpath(pattern, folder), root_dir=folder, recursive=True)
-    found = sorted(filter(is_wanted, (os.path.join(folder, match) for match in matches)), key=natural_key)
-    refuse_shards(path for path in found if path.endswith(".h5") and os.path.isfile(path))
-    return found
+    return sorted(filter(is_wanted, (os.path.join(folder, match) for match in matches)), key=natural_key)
 
 
 def wild_part(pattern: str, match: str) -> str:
@@ -71,16 +83,17 @@ def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
     """One path or several, any of which may be a glob."""
     refuse_weights(paths)
     paths = sorted(map(os.fspath, paths)) if isinstance(paths, set | frozenset) else paths
-    given = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    given = [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if given[1:]:
         refuse_shards(filter(os.path.isfile, given))
-    matches = ([] if os.path.exists(path) else expand_glob(path, is_file_or_pack) for path in given)
+    matches = [[] if os.path.exists(path) else expand_glob(path, is_file_or_pack) for path in given]
+    refuse_shards(found for matched in matches for found in matched)
     return [found for path, matched in zip(given, matches) for found in matched or [path]]
 
 
 def split_path(path: StrPath) -> tuple[str, str | None]:
     """Splits `folder/vol.h5/group/main` at the part that is a file, or a folder pack."""
-    file, inside = os.fspath(path), list[str]()
+    file, inside = os.path.expanduser(path), list[str]()
     while file and not os.path.exists(without_version(file)[0]):
         file, name = os.path.split(file)
         inside.insert(0, name)
@@ -171,9 +184,9 @@ def dataset_keys(ref: FileRef, group_key: str = "/") -> list[str]:
 
 def only_key(ref: FileRef, keys: list[str]) -> str:
     if len(keys) != 1:
-        listed = ", ".join(keys[:20]) + ", ..." * (len(keys) > 20)
-        example = f": {listed}. Name one, as in {os.path.basename(ref.path)}/{keys[0]}" if keys else "."
-        raise RecipeError(f"{ref.path} holds {len(keys)} datasets{example}")
+        path, listed = pack_path(ref.path), ", ".join(keys[:20]) + ", ..." * (len(keys) > 20)
+        example = f": {listed}. Name one, as in {os.path.basename(path)}/{keys[0]}" if keys else "."
+        raise RecipeError(f"{path} holds {len(keys)} datasets{example}")
     return keys[0]
 
 

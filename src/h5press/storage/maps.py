@@ -8,6 +8,7 @@ import sys
 import termios
 import time
 import weakref
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -17,7 +18,7 @@ from h5press.storage import buffers
 from h5press.storage.files import Array, FileRef, Identity
 from h5press.storage.threads import THREADED_COPY_BYTES, spread
 
-MOST_MAPPED_FILES = 16_000  # a process may have about 65,000 maps
+_MOST_MAPPED_FILES = 16_000  # a process may have about 65,000 maps
 _MAP_FIXED, _IN_MODIFY, _NO_EVENTS = 0x10, 0x2, bytes(4)
 _STEP_BYTES = 256 << 10
 _LOOK_SECONDS = 1.0
@@ -44,6 +45,13 @@ class JoinedMap:
         self._is_watched = self._events >= 0
         if self._is_watched:
             weakref.finalize(self, os.close, self._events).atexit = False
+
+    @staticmethod
+    def of(sizes: Sequence[int]) -> "JoinedMap | None":
+        """None for a single file, which has its own map, and beyond the limits on maps or on the address space."""
+        with suppress(OSError):
+            return JoinedMap(np.array(sizes)) if 1 < len(sizes) <= _MOST_MAPPED_FILES else None
+        return None
 
     def add(self, number: int, file: FileRef) -> None:
         if number in self._files:
@@ -76,6 +84,13 @@ class JoinedMap:
                 if found.inode == file.identity.inode and found != file.identity:
                     raise FileError(f"{file.path} was changed in place after it was opened. Open it again.")
         self._looked_at = now
+
+    def read(self, number: int, size: int, offset: int) -> bytes:
+        """As `os.pread` on one of the files."""
+        start = self.starts.item(number) + offset
+        if size > 2 * mmap.PAGESIZE:  # or a cold disk would be asked for one page at a time
+            self.random_map.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
+        return self.random_map[start : start + size]
 
     def take(self, addresses: Array, width: int) -> Array:
         """`width` bytes from each address, end to end, as a one-dimensional array."""

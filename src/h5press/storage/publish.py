@@ -149,15 +149,19 @@ def hold_for_readers(output: Path) -> None:
             os.link(output, beside(output, "versions") / f"{output.stat().st_ino}.read")
 
 
-def prune_versions(output: Path, keep: Keep | None) -> None:
-    """With `keep` None, only what was held for readers goes. A file's ctime is when it lost the output's name."""
+def prunable_versions(output: Path, keep: Keep | None) -> list[Path]:
+    """With `keep` None, only what was held for readers. A file's ctime is when it lost the output's name."""
     unpinned = [version for version in kept_versions(output) if keep is not None and not pin_marker(version).exists()]
     earlier = enumerate(version for version in unpinned if not version.samefile(output))
     kept = {version for rank, version in earlier if keep and keep.covers(rank, version.stat().st_ctime)}
-    for version in {*unpinned, *beside(output, "versions").glob("*.read")} - kept:
-        # The room of one that is being read would not be freed, and the reader's next workers need its name.
-        if keep == Keep() or not is_being_read(version):
-            version.unlink()
+    others = {*unpinned, *beside(output, "versions").glob("*.read")} - kept
+    # The room of one that is being read would not be freed, and the reader's next workers need its name.
+    return [version for version in others if keep == Keep() or not is_being_read(version)]
+
+
+def prune_versions(output: Path, keep: Keep | None) -> None:
+    for version in prunable_versions(output, keep):
+        version.unlink()
     with suppress(OSError):
         beside(output, "versions").rmdir()
 

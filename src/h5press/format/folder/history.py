@@ -14,35 +14,48 @@ from h5press.storage.files import FileRef, anchor_in, beside, is_being_read
 from h5press.storage.index import (
     FILE_NAME,
     SHARDS,
+    UNPUBLISHED,
     VERSIONS,
+    DamagedIndexError,
     Entry,
     Index,
     Keep,
     index_path,
     is_folder_pack,
     last_number,
+    names_in,
+    new_name,
     read_index,
 )
+from h5press.storage.locks import locked
 from h5press.storage.publish import create_if_absent
-
-
-def _names(folder: Path) -> list[str]:
-    return os.listdir(folder) if folder.is_dir() else []
 
 
 def foreign_entry(folder: Path) -> str | None:
     """Something that shows the folder to be no pack, and not what a first run has left of one."""
     if is_folder_pack(folder):
         return None
-    for name in _names(folder):
+    is_begun = (folder / VERSIONS / UNPUBLISHED).exists()
+    for name in names_in(folder):
         if name in (VERSIONS, SHARDS) and (folder / name).is_dir():
-            if others := [
-                inner for inner in _names(folder / name) if inner[0] != "." and not FILE_NAME.fullmatch(inner)
-            ]:
-                return f"{name}/{others[0]}"
+            if not is_begun and (inside := names_in(folder / name)):
+                return f"{name}/{inside[0]}"
         elif name not in (".DS_Store", ".gitkeep", ".gitignore", "lost+found") and not name.startswith(".pack."):
             return name
     return None
+
+
+def begin(folder: Path) -> None:
+    (folder / VERSIONS).mkdir(exist_ok=True)
+    (folder / VERSIONS / UNPUBLISHED).touch()
+
+
+def abandon(folder: Path) -> None:
+    """Undoes `begin`, unless there is work to carry on from."""
+    with suppress(OSError):
+        (folder / SHARDS).rmdir()
+        (folder / VERSIONS / UNPUBLISHED).unlink()
+        (folder / VERSIONS).rmdir()
 
 
 def with_current(index: Index, entry: Entry) -> Index:
@@ -66,7 +79,9 @@ def pruned(folder: Path, index: Index, keep: Keep) -> Index:
 def commit(folder: Path, index: Index) -> Index:
     """`index` has the number of the one that it follows. That one is emptied and stays, so that no slow writer can
     take its number."""
-    following = index._replace(number=index.number + 1)
+    following, is_sound = index._replace(number=index.number + 1), False
+    with suppress(DamagedIndexError):
+        is_sound = read_index(folder).number == index.number
     try:
         create_if_absent(index_path(folder, following.number), following.to_text())
     except FileExistsError:
@@ -74,13 +89,15 @@ def commit(folder: Path, index: Index) -> Index:
             f"Another run has changed {folder} meanwhile, so this one has changed nothing. Run it again."
         ) from None
     with suppress(OSError):
-        os.truncate(index_path(folder, index.number), 0)
+        if is_sound and index.number:
+            (empty := folder / VERSIONS / f".{new_name()}.incoming").touch()
+            empty.replace(index_path(folder, index.number))  # a backup may have a hard link to the full one
     return following
 
 
 def rebuilt_index(folder: Path) -> Index:
     """From the versions that can be read. Which of them were pinned is lost with the index, so all of them are."""
-    paths = [folder / VERSIONS / name for name in filter(FILE_NAME.fullmatch, _names(folder / VERSIONS))]
+    paths = [folder / VERSIONS / name for name in filter(FILE_NAME.fullmatch, names_in(folder / VERSIONS))]
     index = Index(last_number(folder))
     for path in sorted(paths, key=os.path.getmtime):
         with suppress(FileError):
@@ -97,10 +114,14 @@ def sweep(folder: Path, spared: Collection[str] = ()) -> None:
     listed = [entry.file for entry in index.current_first()]
     if listed:
         listed_shards(FileRef.to(folder))  # until a damaged version is replaced, its shards may be all that is left
-    for name in _names(folder / VERSIONS):
-        if (FILE_NAME.fullmatch(name) and name not in listed) or name.endswith(".incoming"):
+    for name in names_in(folder / VERSIONS):
+        if (
+            (FILE_NAME.fullmatch(name) and name not in listed)
+            or name.endswith(".incoming")
+            or (listed and name == UNPUBLISHED)
+        ):
             (folder / VERSIONS / name).unlink()
-    unneeded = {name for name in _names(folder / SHARDS) if FILE_NAME.fullmatch(name.replace(".damaged", ".h5"))}
+    unneeded = {name for name in names_in(folder / SHARDS) if FILE_NAME.fullmatch(name.replace(".damaged", ".h5"))}
     unneeded.difference_update(spared)
     for file in listed:
         if unneeded:
@@ -113,8 +134,11 @@ def sweep(folder: Path, spared: Collection[str] = ()) -> None:
 
 def remove_folder_pack(path: str) -> None:
     """Leaves whatever else the user has put there."""
-    for name in (VERSIONS, SHARDS):
-        shutil.rmtree(os.path.join(path, name))
-    beside(anchor_in(Path(path)), "stamps").unlink(missing_ok=True)
+    with locked(anchor := anchor_in(Path(path))):
+        if any(entry.pinned for entry in read_index(Path(path)).versions):
+            raise FileError(f"{path} has a pinned version, so it is not removed. Unpin that first.")
+        for name in (VERSIONS, SHARDS):
+            shutil.rmtree(os.path.join(path, name))
+        beside(anchor, "stamps").unlink(missing_ok=True)
     with suppress(OSError):
         os.rmdir(path)

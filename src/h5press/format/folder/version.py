@@ -15,10 +15,9 @@ from h5press.format.runs import Runs
 from h5press.format.schema import Schema
 from h5press.format.table import Pack, Table
 from h5press.storage.files import FileRef
-from h5press.storage.index import FILE_NAME, SHARDS, VERSIONS, owning_folder
+from h5press.storage.index import FILE_NAME, REPAIR, SHARDS, pack_path
 
 FOLDER_LAYOUT = "folder"
-_REPAIR = "Run the pack again to repair it."
 
 
 class Shard(Pack):
@@ -73,15 +72,15 @@ class Shard(Pack):
         try:
             file = FileRef.to(self.path)
         except FileNotFoundError:
-            raise FileError(f"The shard {self.path} is missing. {_REPAIR}") from None
+            raise FileError(f"The shard {self.path} is missing. {REPAIR}") from None
         if (size := file.identity.size) != self._size:
             raise FileError(
                 f"The shard {self.path} has {size:,} bytes, not {self._size:,}: it is truncated, or is another file. "
-                f"{_REPAIR}"
+                f"{REPAIR}"
             )
         manifest = json.loads((read_record(file, "schema") if is_pack(file) else None) or b"{}")
         if manifest.get("digest") != self._digest:
-            raise FileError(f"The shard {self.path} has been swapped for another file. {_REPAIR}")
+            raise FileError(f"The shard {self.path} has been swapped for another file. {REPAIR}")
         return file, manifest
 
     @cached_property
@@ -108,14 +107,14 @@ class Shard(Pack):
 
 def is_version(file: FileRef) -> bool:
     """Whether a path that was opened has led to a version of a folder pack."""
-    return os.path.basename(os.path.dirname(file.path)) == VERSIONS and owning_folder(file.path) is not None
+    return pack_path(file.path) != file.path
 
 
 def listed_shards(version: FileRef) -> list[Shard]:
     folder = os.path.join(os.path.dirname(os.path.dirname(version.path)), SHARDS)
     shards = [Shard(folder, **fields) for fields in json.loads(read_record(version, "shards") or b"[]")]
     if not shards or not all(FILE_NAME.fullmatch(shard.name) for shard in shards):
-        raise FileError(f"{version.path} is damaged: it names no shards, or files outside the pack. {_REPAIR}")
+        raise FileError(f"{version.path} is damaged: it names no shards, or files outside the pack. {REPAIR}")
     return shards
 
 
@@ -137,7 +136,7 @@ class FolderPack(Runs, Table):
             or (runs[:, 1] + runs[:, 2] > lengths[runs[:, 0]]).any()
             or self.length != manifest["length"]
         ):
-            raise FileError(f"{file.path} is damaged: its runs do not fit its shards. {_REPAIR}")
+            raise FileError(f"{file.path} is damaged: its runs do not fit its shards. {REPAIR}")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FolderPack, (self.file, self.manifest)

@@ -29,7 +29,7 @@ def write_shard(folder: Path, rows: Readable, style: Style, edges: Sequence[int]
     checksums: Checksums = {name: {} for name in schema.columns}
     large = {name: CellSummaries(rows, c) for name, c in schema.columns.items() if style.storage and has_large_cells(c)}
     with new_file(path, style.recipe) as file, path.open("r+b", buffering=0) as raw:
-        for (name, role), target in allocate(file, schema, style).items():
+        for (name, role), target in allocate(file, schema, style, is_shard=True).items():
             column, hasher = schema.columns[name], SegmentHasher()
             for _, stretch in streams.stretches(column, role, target.unit()):
                 blocks, chunks = list(reader.blocks(column, role, stretch.start, stretch.stop)), io.BytesIO()

@@ -128,19 +128,22 @@ def _link(file: h5py.File, path: str, dataset: h5py.Dataset) -> None:
 
 
 def _allocate(
-    file: h5py.File, style: Style, schema: Schema, column: Column, stream: Stream
+    file: h5py.File, style: Style, schema: Schema, column: Column, stream: Stream, is_shard: bool
 ) -> tuple[h5py.Dataset, Target]:
     options = column_options(style.recipe, schema, column.name) if stream.role == "values" else {}
     if not stream.nbytes or style.recipe.layout == "padded":
         options = {}
+    if is_shard and (options.pop("maxshape", None) or isinstance(options.get("chunks"), tuple)):
+        # The user means the whole column. A shard's part of it may be smaller, or have one shape where that has many.
+        chunks = options.get("chunks")
+        fits = isinstance(chunks, tuple) and len(chunks) == len(stream.shape)
+        options["chunks"] = tuple(map(min, options["chunks"], stream.shape)) if fits else True
     if any(
         options.get(key) not in (None, False)
         for key in ("chunks", "compression", "shuffle", "fletcher32", "scaleoffset", "maxshape")
     ):
         if options.get("chunks") in (None, True):
             options["chunks"] = _chunk_shape(column, stream, style.volumes.get(column.name))
-        elif isinstance(chunks := options["chunks"], tuple) and chunks and "maxshape" not in options:
-            options["chunks"] = min(chunks[0], stream.shape[0]), *chunks[1:]  # a shard may have fewer rows
         with h5py_options(f"`col_kwds` for {column.name!r}"):
             dataset = file.create_dataset(None, stream.shape, stream.dtype, **options)
         return dataset, Target(stream, None, dataset.chunks, filters_of(dataset), style.volumes.get(column.name))
@@ -153,12 +156,12 @@ def _allocate(
     return dataset, Target(stream, dataset.id.get_offset() if stream.nbytes else None)
 
 
-def allocate(file: h5py.File, schema: Schema, style: Style) -> Targets:
+def allocate(file: h5py.File, schema: Schema, style: Style, is_shard: bool = False) -> Targets:
     file.create_group(RESERVED, track_order=True)
     targets = {}
     for name, column in schema.columns.items():
         for role, stream in column.streams.items():
-            dataset, targets[name, role] = _allocate(file, style, schema, column, stream)
+            dataset, targets[name, role] = _allocate(file, style, schema, column, stream, is_shard)
             _link(file, stream.path, dataset)
             if role == "values" and column.type.dtype == "bfloat16":
                 dataset.attrs[BFLOAT16_TAG] = True

@@ -36,7 +36,7 @@ def check_draft(job: Job, verified: Verified) -> Checked | None:
         changed = changed or job.needs_repair or (not scanned.reused and bool(find_damage(previous)))
         if not changed and not is_worth_publishing(job, previous, manifest, ledger, uses):
             return None
-        if not job.needs_repair:
+        if not job.has_damaged_rows:
             with suppress(FileError):  # damage to the previous version must not stop its repair
                 SplitGuard(job, previous, rows, ledger).check()
     statistics = {

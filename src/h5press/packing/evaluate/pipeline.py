@@ -14,15 +14,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from h5press.dependencies.tracing import tracing
+from h5press.dependencies.uses import Journal
+from h5press.dependencies.watch import Watch
 from h5press.errors import DataError, RecipeError, is_machine_fault
 from h5press.format.cells import Cells
 from h5press.format.encode import CellError
 from h5press.format.readable import Rows
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
-from h5press.packing.dependencies.tracing import tracing
-from h5press.packing.dependencies.uses import Journal
-from h5press.packing.dependencies.watch import Watch
 from h5press.packing.evaluate import steps
 from h5press.packing.evaluate.batching import Batcher
 from h5press.packing.evaluate.splits import Dealer

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from h5press.dependencies.files import hash_files, stamp_files
+from h5press.dependencies.watch import SEVERAL
 from h5press.errors import DataError, RecipeError, is_machine_fault
 from h5press.format.cells import Cells
 from h5press.format.encode import CellError, encode
@@ -15,8 +17,6 @@ from h5press.format.records import LEDGER
 from h5press.format.structure import Structure
 from h5press.format.types import MOST_COLUMNS
 from h5press.format.values import IMMUTABLE, freeze
-from h5press.packing.dependencies.files import hash_files, stamp_files
-from h5press.packing.dependencies.watch import SEVERAL
 from h5press.packing.evaluate.content import content_hash
 from h5press.packing.evaluate.pipeline import Pipeline, Task, bad_row
 from h5press.packing.evaluate.usual_rows import Odd, UsualRows

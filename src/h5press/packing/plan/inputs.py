@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from h5press.packing.dependencies.files import hash_files, stamp_files
+from h5press.dependencies.files import hash_files, stamp_files
 from h5press.packing.job import Job
 from h5press.packing.workers.context import Handle
 from h5press.packing.workers.pool import IO_THREADS

@@ -4,22 +4,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from h5press.dependencies.fingerprint import fingerprint
+from h5press.dependencies.uses import Journal
 from h5press.errors import DataError, FileError
+from h5press.format.folder.history import pruned
 from h5press.format.opening import open_table
 from h5press.packing.checkpoint import MOST_HELD_BYTES, Checkpoint
 from h5press.packing.checks.source import shrink_refusal
-from h5press.packing.dependencies.fingerprint import fingerprint
-from h5press.packing.dependencies.rule import Rule
-from h5press.packing.dependencies.uses import Journal
 from h5press.packing.job import Job
 from h5press.packing.pieces import Piece, ranges_of
 from h5press.packing.plan import preparation
 from h5press.packing.plan.inputs import lookup
 from h5press.packing.plan.reuse import find_reusable
+from h5press.packing.plan.rule import Rule
 from h5press.packing.plan.spot_checks import first_difference
 from h5press.packing.workers.dispatch import ENDLESS, Dispatcher
 from h5press.packing.write.compaction import SMALL_SHARE
 from h5press.storage.files import Array, FileRef
+from h5press.storage.index import Keep
+from h5press.storage.publish import prunable_versions
 
 
 @dataclass
@@ -71,6 +74,7 @@ def make_plan(job: Job) -> Plan | None:
         job.resumable = True
         if plan.pieces and plan.survey is not None:
             _spot_check(job, plan)
+    _note_pruning(job)
     if job.recipe.dry_run:
         _report(job, plan)
         return None
@@ -112,6 +116,20 @@ def _spot_check(job: Job, plan: Plan) -> None:
         if not job.recipe.dry_run:
             plan.checkpoint.forget()
         plan.pieces = []
+
+
+def _note_pruning(job: Job) -> None:
+    """A stricter `keep` than before deletes versions even where no row has changed."""
+    if job.recipe.keep is None or job.previous is None:
+        return
+    if job.is_folder:
+        count = len(job.index.versions) - len(pruned(job.output, job.index, job.keep).versions)
+    else:
+        count = sum(v.suffix == ".h5" and not v.samefile(job.output) for v in prunable_versions(job.output, job.keep))
+    if count:
+        job.note(f"`keep` no longer covers {count:,} of the earlier versions, so the update deletes them.")
+    if job.keep == Keep() and any(entry.pinned for entry in job.index.versions):
+        job.note("Pinned versions stay, with any removed rows that they hold.")
 
 
 def _report(job: Job, plan: Plan) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import h5py
 import numpy as np
 
-from h5press.errors import DataError, FileError, OutputExistsError, RecipeError
+from h5press.dependencies.fingerprint import fingerprint
+from h5press.errors import DataError, FileError, NewerFormatError, OutputExistsError, RecipeError
 from h5press.format.damage import check_records
-from h5press.format.folder.history import commit, rebuilt_index
+from h5press.format.folder.history import rebuilt_index
 from h5press.format.opening import open_pack
 from h5press.format.records import LEDGER
 from h5press.format.values import dumps
-from h5press.packing.dependencies.fingerprint import fingerprint
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.packing.job import Job, Live
 from h5press.packing.workers.context import Context
@@ -35,9 +35,7 @@ def _open_previous_version(job: Job) -> None:
         job.index = read_index(job.output)
     except DamagedIndexError:
         job.note("The index is damaged, so it is made again from the versions that are there. All of them are pinned.")
-        job.index = rebuilt_index(job.output)
-        if job.index.versions and not job.recipe.dry_run:
-            job.index = commit(job.output, job.index)
+        job.index, job.needs_repair = rebuilt_index(job.output), True
     for entry in job.index.current_first() if job.recipe.exists == "update" else ():
         try:
             previous = open_pack(job.output / VERSIONS / entry.file)
@@ -45,6 +43,8 @@ def _open_previous_version(job: Job) -> None:
             if previous.digest == entry.digest:
                 job.previous = previous
                 return
+        except NewerFormatError:
+            raise
         except (FileError, FileNotFoundError):
             pass
         job.note(f"Version {entry.digest[:12]} is damaged or missing, so its rows are not reused.")

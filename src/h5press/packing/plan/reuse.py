@@ -8,6 +8,7 @@ import os
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from h5press.dependencies.uses import Journal
 from h5press.errors import FileError
 from h5press.format.damage import find_damage, shard_damage
 from h5press.format.folder.large_cells import has_large_cells
@@ -20,11 +21,10 @@ from h5press.format.types import ValueType
 from h5press.packing.checkpoint import Checkpoint
 from h5press.packing.checks.source import check_classes, check_same_source
 from h5press.packing.checks.splits import refuse_splitting_by_content
-from h5press.packing.dependencies.rule import Rule
-from h5press.packing.dependencies.uses import Journal
 from h5press.packing.job import Job
 from h5press.packing.pieces import Coverage, Piece
 from h5press.packing.plan.inputs import identify, lookup
+from h5press.packing.plan.rule import Rule
 from h5press.packing.workers.dispatch import ENDLESS
 from h5press.storage.files import Array
 
@@ -76,7 +76,8 @@ def _interrupted_work(job: Job, checkpoint: Checkpoint, rule: Rule, has_keys: bo
     recovered = checkpoint.recover() if is_ours else {}
     if not job.recipe.dry_run:
         checkpoint.forget(but=list(recovered))
-        job.sweep()
+        if job.follows_interruption:
+            job.sweep()
         if not recovered:
             journal.clear()
     stale = rule.keep(uses) if recovered else []
@@ -103,7 +104,7 @@ def _previous_work(
     ends, is_same = np.cumsum(ledger["rows"]), np.array_equal(ledger["fingerprint"], current["fingerprint"])
     for start, stop in _damaged_rows(job, previous, is_same):
         ledger["fingerprint"][np.searchsorted(ends, start, "right") : np.searchsorted(ends, stop) + 1] = 0
-        job.needs_repair = True
+        job.needs_repair = job.has_damaged_rows = True
     covers = Coverage(range(len(ledger)), ledger["rows"], ledger)
     mixed = previous.manifest["mixed"].items()
     seen = {name: {ValueType(*found): covers.input_of(row) for found, row in listed} for name, listed in mixed}
@@ -133,7 +134,7 @@ def _damaged_rows(job: Job, previous: Table, is_same: bool) -> list[tuple[int, i
     for number, shard in enumerate(previous.shards):
         job.check_cancelled()
         if cause := _shard_damage(job, shard, large, is_same):
-            job.note(f"{cause.removesuffix(' Run the pack again to repair it.')} Its rows are evaluated again.")
+            job.note(f"{cause} Its rows are evaluated again. Earlier versions that use it stay damaged.")
             damaged.append(number)
     runs = np.flatnonzero(np.isin(previous.runs[:, 0], damaged))
     return list(zip(previous.edges[runs].tolist(), previous.edges[runs + 1].tolist()))

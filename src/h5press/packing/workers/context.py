@@ -13,9 +13,9 @@ from typing import Any, Generic, TypeVar
 import cloudpickle
 
 import h5press
+from h5press.dependencies.fingerprint import fingerprint
 from h5press.errors import H5pressError, RecipeError
 from h5press.format.writing.skeleton import Style
-from h5press.packing.dependencies.fingerprint import fingerprint
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.sources import code
 from h5press.sources.base import Source

@@ -11,12 +11,12 @@ from itertools import chain
 
 import cloudpickle
 
+from h5press.dependencies.watch import CHECK_SPACING
 from h5press.errors import DataError, RecipeError
 from h5press.format.readable import Rows
 from h5press.format.streams import SPAN_BYTES
 from h5press.format.structure import Structure
 from h5press.packing.checkpoint import Checkpoint
-from h5press.packing.dependencies.watch import CHECK_SPACING
 from h5press.packing.evaluate.pipeline import Fixed, Task
 from h5press.packing.evaluate.rows import stream_items
 from h5press.packing.evaluate.task import Result, evaluate, finish_on_device

@@ -17,7 +17,7 @@ from typing import Any, cast
 
 from threadpoolctl import ThreadpoolController, threadpool_limits
 
-from h5press.packing.dependencies.tracing import THREAD_LIMITS
+from h5press.dependencies.tracing import THREAD_LIMITS
 from h5press.sources.seeding import seed_everything
 
 _OMP_PAUSE_SOFT = 1

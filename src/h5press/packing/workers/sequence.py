@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from h5press.packing.dependencies.watch import describe_state
+from h5press.dependencies.watch import describe_state
 from h5press.packing.evaluate.pipeline import Task
 from h5press.packing.evaluate.task import Result
 

@@ -26,7 +26,7 @@ from h5press.storage.publish import writing_hdf5
 _THREADED_STRETCH_BYTES = 32 << 10
 
 
-class Filled(NamedTuple):
+class Copied(NamedTuple):
     """`receipts` are a task's stretches, with their hashes."""
 
     number: int
@@ -42,7 +42,7 @@ class Skeleton:
     path: Path
     targets: Targets
     is_short_of_room: bool
-    filled: dict[int, Filled] = field(default_factory=dict)
+    filled: dict[int, Copied] = field(default_factory=dict)
 
 
 def useful_threads(stretches: list[Stretch]) -> int:
@@ -72,7 +72,7 @@ def create_file(job: Job, layout: Layout) -> Skeleton:
 
 def fill_stretches(
     work: Shared[tuple[Streams, Targets]], path: Path, is_shared: bool, task: tuple[int, list[Stretch]]
-) -> Filled:
+) -> Copied:
     """With `is_shared`, other hosts write to the file too."""
     (streams, targets), (number, stretches) = work.get(), task
     reader, receipts, cuts, chunks = StreamReader(streams), [], [], io.BytesIO()
@@ -91,7 +91,7 @@ def fill_stretches(
     chunk_file = path.with_name(f"{new_name()}.chunks") if cuts else None
     if chunk_file:
         chunk_file.write_bytes(chunks.getbuffer())
-    return Filled(number, receipts, chunk_file, cuts)
+    return Copied(number, receipts, chunk_file, cuts)
 
 
 def fill_file(job: Job, layout: Layout, skeleton: Skeleton) -> list[Stretch]:
@@ -128,13 +128,12 @@ def _give_up_shards(job: Job, layout: Layout, copied_rows: int) -> None:
     needed = set(np.unique(runs[edges[1:] > copied_rows, 0]).tolist())
     for number, shard in _work_shards(job, layout).items():
         if number not in needed and os.path.exists(shard.path):
-            (job.work / f"{shard.name}.head").unlink(missing_ok=True)
             with open(shard.path, "r+b") as file:
                 os.unlink(shard.path)
                 file.truncate(0)  # since it may still be open
 
 
-def _add_chunks(job: Job, path: Path, results: list[Filled]) -> None:
+def _add_chunks(job: Job, path: Path, results: list[Copied]) -> None:
     try:
         with writing_hdf5(path, "r+") as file:
             for result in results:

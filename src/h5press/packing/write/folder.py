@@ -1,6 +1,7 @@
 """Writes the new shards of a folder pack. Each is created, filled and read back by one worker."""
 
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -44,9 +45,10 @@ def fill_shards(job: Job, layout: Layout) -> Runs:
     spans = next(iter(layout.streams.spans.values()))
     edges = np.array([0, *(span.stop for span in spans)]) if isinstance(layout.scanned.rows, SourceRows) else None
     function, written = partial(copy_to_shard, job.handle, job.shard_folder, job.workers.share((copied, edges))), {}
+    twin_of = _twin_finder(job)
     job.progress.start("fill", copied.length, "rows")
     for start, shard in job.workers.map(function, cut_into_shards(copied, job.shard_size), IO_THREADS):
-        written[start] = _twin_of(job, shard) or shard
+        written[start] = twin_of(shard)
         job.write_behind.add(Path(written[start].path))
         job.progress.advance(shard.length)
     shards, runs = [written[start] for start in sorted(written)], rows.runs.copy()
@@ -54,12 +56,16 @@ def fill_shards(job: Job, layout: Layout) -> Runs:
     return Runs(*flatten([*rows.parts, Runs(shards, whole_runs(shards), rows.schema)], runs), rows.schema)
 
 
-def _twin_of(job: Job, new: Shard) -> Shard | None:
+def _twin_finder(job: Job) -> Callable[[Shard], Shard]:
     """A source without fingerprints is copied in full, but its versions can still share the shards that are alike."""
-    for old in job.previous.shards if isinstance(job.previous, FolderPack) else ():
-        if (old.digest, old.storage) == (new.digest, new.storage) and not job.source.attrs:
-            return old if not shard_damage(old) and old.schema == new.schema else None
-    return None
+    earlier = job.previous.shards if isinstance(job.previous, FolderPack) and not job.source.attrs else []
+    alike = {(old.digest, old.storage): old for old in earlier}
+
+    def twin_of(new: Shard) -> Shard:
+        old = alike.get((new.digest, new.storage))
+        return old if old and not shard_damage(old) and old.schema == new.schema else new
+
+    return twin_of
 
 
 def adopt_as_shard(job: Job, file: Pack, checksums: Checksums) -> Runs:
@@ -68,7 +74,8 @@ def adopt_as_shard(job: Job, file: Pack, checksums: Checksums) -> Runs:
     large = {name: summaries_in(file, name) for name, column in schema.columns.items() if has_large_cells(column)}
     with writing_hdf5(Path(file.path), "r+", libver=("v108", "latest")) as opened:
         digest = describe_shard(opened, schema, job.style, checksums, large, {})
+    job.write_behind.wait()
     os.replace(file.path, path)
     shard = Shard.written(path, schema, digest, job.style.storage)
-    shards = [_twin_of(job, shard) or shard]
+    shards = [_twin_finder(job)(shard)]
     return Runs(shards, whole_runs(shards), schema)

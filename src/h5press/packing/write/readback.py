@@ -16,6 +16,7 @@ from h5press.packing.workers.context import Shared
 from h5press.packing.workers.pool import IO_THREADS
 from h5press.packing.write.file import useful_threads
 from h5press.packing.write.layout import Layout
+from h5press.storage.index import REPAIR
 
 
 @dataclass
@@ -32,7 +33,7 @@ class Verified:
 def _check_shard(shard: Shard) -> None:
     if cause := shard_damage(shard):
         shard.mark_damaged()
-        raise FileError(f"{cause.removesuffix(' Run the pack again to repair it.')} Run the pack again to repair it.")
+        raise FileError(f"{cause} {REPAIR}")
 
 
 def check_sources(job: Job, layout: Layout) -> None:

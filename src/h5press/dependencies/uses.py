@@ -13,7 +13,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from h5press.packing.dependencies.files import Touched, hash_files, stamp_files
+from h5press.dependencies.files import Touched, hash_files, stamp_files
 from h5press.sources.base import shown_path
 from h5press.storage.index import new_name
 

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import GeneratorType
 from typing import Any
 
-from h5press.packing.dependencies.fingerprint import Walk
-from h5press.packing.dependencies.tracing import THREAD_LIMITS, listeners
-from h5press.packing.dependencies.uses import (
+from h5press.dependencies.fingerprint import Walk
+from h5press.dependencies.tracing import THREAD_LIMITS, listeners
+from h5press.dependencies.uses import (
     ABSENT,
     MOST_HASHED_BYTES,
     Journal,

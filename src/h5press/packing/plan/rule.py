@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from h5press.dependencies.files import Touched
+from h5press.dependencies.fingerprint import Walk, fingerprint
+from h5press.dependencies.uses import Journal, Uses, mark_file
+from h5press.dependencies.watch import Watch, describe_state, is_no_input
 from h5press.errors import FileError
 from h5press.format.table import Table
-from h5press.packing.dependencies.files import Touched
-from h5press.packing.dependencies.fingerprint import Walk, fingerprint
-from h5press.packing.dependencies.uses import Journal, Uses, mark_file
-from h5press.packing.dependencies.watch import Watch, describe_state, is_no_input
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.sources.base import Source
 from h5press.sources.folders import list_files

@@ -47,7 +47,7 @@ def _is_for_a_transform(kind: str, name: str, is_listening: bool) -> bool:
             return False  # what a library reads is about how it runs
         if module.startswith(_BYSTANDERS):
             return is_listening and kind == "read" and "importlib" in module and name.endswith(".py")
-        if module.startswith("h5press.packing") and module != __name__:
+        if module.startswith(("h5press.packing", "h5press.dependencies")) and module != __name__:
             return is_listening
         frame = frame.f_back
     return True

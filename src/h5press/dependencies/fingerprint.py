@@ -18,11 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_128
 
+from h5press.dependencies import handles
+from h5press.dependencies.bytecode import references_of
+from h5press.dependencies.modules import absolute_name, describe_modules, is_own_module
+from h5press.dependencies.stateless import is_vouched_for
 from h5press.format.values import is_tensor, tensor_view
-from h5press.packing.dependencies import handles
-from h5press.packing.dependencies.bytecode import references_of
-from h5press.packing.dependencies.modules import absolute_name, describe_modules, is_own_module
-from h5press.packing.dependencies.stateless import is_vouched_for
 
 _ATOMS = frozenset({str, bytes, int, float, complex, bool, type(None), type(...)})
 _SINGLE_VALUES = (str, numbers.Number, datetime.date, datetime.time, datetime.timedelta, np.generic)
