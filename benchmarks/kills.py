@@ -6,6 +6,7 @@ python benchmarks/kills.py [KILLS OF EACH FORM]
 import collections
 import os
 import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,7 @@ import psutil
 import h5press
 from h5press.api import pack as api
 from h5press.format.opening import open_pack
-from h5press.packing import job, stages
+from h5press.packing import stages, workspace
 
 STAGES = ["plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes", "_clean_up"]
 """A folder pack's files are pruned in the last of these."""
@@ -44,7 +45,7 @@ def victim(output, compression, exists):
         return stage(*arguments)
 
     for name in STAGES:
-        home = job if name == "_clean_up" else stages
+        home = workspace if name == "_clean_up" else stages
         setattr(home, name, partial(announced, name, getattr(home, name)))
     pack(output, compression=compression or None, exists=exists)
     print("done", flush=True)
@@ -69,7 +70,7 @@ def main(output, wanted):
     summary = pack(output)
     while kills.total() < wanted:
         old, stage, compression = summary.digest, STAGES[kills.total() % len(STAGES)], chooser.choice(["", "", "lz4"])
-        edit(chooser.sample(range(120), 40))
+        edit(chooser.sample(range(120), chooser.choice([3, 40])))
         with subprocess.Popen(
             [sys.executable, __file__, "victim", output, compression, chooser.choice(["update", "overwrite"])],
             stdout=subprocess.PIPE,
@@ -85,6 +86,7 @@ def main(output, wanted):
             with suppress(psutil.NoSuchProcess):
                 target.kill()
             later = process.stdout.read().split()
+        assert process.returncode in (0, -signal.SIGKILL), "the run failed by itself"
         assert target is parent or process.returncode == 0, "a lost worker was not replaced"
         assert not psutil.wait_procs(workers, 5)[1] or all(
             w.status() == psutil.STATUS_ZOMBIE for w in workers if w.is_running()
@@ -97,7 +99,7 @@ def main(output, wanted):
         assert not (output.endswith("/") and orphans(output))
         if target is not parent or "done" not in later:
             kills[later[-1] if later and target is parent else stage, "parent" if target is parent else "worker"] += 1
-    print(f"{output}: {kills.total()} kills, with no fault:", dict(sorted(kills.items())))
+    print(f"{output}: {kills.total()} kills, with no fault:", dict(sorted(kills.items())), flush=True)
 
 
 def summary_seconds(summary, stage):

@@ -2,7 +2,8 @@
 
 python benchmarks/run.py [PART ...] [--write-docs]
 
-A part is rows, storage, readers, sources, rebuilds, folders or scale, or a function in one, such as scale.coordinator.
+A part is rows, storage, readers, sources, rebuilds, folders, buckets or scale, or a function in one, such as
+scale.coordinator.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-PARTS = ["rows", "storage", "readers", "sources", "rebuilds", "folders", "scale"]
+PARTS = ["rows", "storage", "readers", "sources", "rebuilds", "folders", "buckets", "scale"]
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 

@@ -22,6 +22,7 @@ import h5press
 from h5press.format.audio import decode_audio
 from h5press.format.images import decode_image
 from h5press.sources.folders import Folder, list_files
+from h5press.sources.inputs import Files
 
 datasets.disable_progress_bars()
 
@@ -174,7 +175,7 @@ def large_listings():
         os.makedirs(f"many/{number}")
         for name in range(1000):
             Path(f"many/{number}/{name}.jpg").touch()
-    took = seconds(lambda: Folder("many", list_files("many", None), h5press.Recipe(), "many", Path()).inputs())
+    took = seconds(lambda: Folder("many", list_files("many", None), h5press.Recipe(), "many", Path(), Files()).inputs())
     yield fact("list 200,000 files", f"{took:.1f} s")
 
 

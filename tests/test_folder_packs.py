@@ -350,12 +350,12 @@ def test_a_copy_of_the_folder_is_a_pack_of_its_own():
 
 
 def test_the_commands_and_the_flows(api, photos):
-    first = run_json("pack", "photos", "train/", "--size", "4", "--keep", "30d")
+    first = run_json("pack", "photos", "train/", "--size", "8", "--keep", "30d")
     save_image(photos / "cat/new.png", 50)
-    Path("recipe.yaml").write_text("source: photos\noutput: train/\nsize: 4\nshard_size: 1MiB")
+    Path("recipe.yaml").write_text("source: photos\noutput: train/\nsize: 8\nshard_size: 1MiB")
     assert run_json("pack", "recipe.yaml", "--dry-run")["evaluated"] == 1
     second = run_json("pack", "recipe.yaml", "--cluster", "local")
-    assert (second["evaluated"], second["digest"]) == (1, pack(photos, "clean/", size=4).digest)
+    assert (second["evaluated"], second["digest"]) == (1, pack(photos, "clean/", size=8).digest)
     assert "1 added: cat/new.png" in run("diff", f"train@{first['digest'][:6]}", "train/").stdout
     assert (
         "shards" in run("show", "train/", "--html", "page.html").stdout

@@ -91,7 +91,14 @@ def missing_extra(feature: str, extra: str) -> RecipeError:
     return RecipeError(f"{feature} needs the '{extra}' extra. Run: pip install {shlex.join(wanted)}")
 
 
+def is_bucket_url(path: str) -> bool:
+    return path.startswith(("s3://", "gs://", "az://"))
+
+
 def refuse_url(path: object) -> None:
     """As a path, it would be a local folder with a colon in its name. `Path` leaves one of the slashes."""
-    if re.match(r"[A-Za-z][A-Za-z0-9+.:-]+:/", str(path)):
-        raise RecipeError(f"{path} is a URL, and h5press works on local files. Mount the bucket, or copy the files.")
+    if found := re.match(r"([A-Za-z][A-Za-z0-9+.:-]+):/", str(path)):
+        raise RecipeError(
+            f"A path that starts with {found[1]}:/ is a URL, and only `source` and `root` can be one: as text, starting "
+            "with s3://, gs:// or az://. For anything else, mount the bucket or copy the files."
+        )

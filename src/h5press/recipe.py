@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 
-from h5press.errors import RecipeError, refuse_url
+from h5press.errors import RecipeError, is_bucket_url, refuse_url
 from h5press.storage.index import Keep
 
 _MOST_RECIPE_BYTES = 4 << 20
@@ -77,10 +77,18 @@ def _hide_defaults(schema: dict[str, Any]) -> None:
 class Recipe(BaseModel):
     """What to pack, where to, and how."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, json_schema_extra=_hide_defaults)
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+        coerce_numbers_to_str=True,
+        json_schema_extra=_hide_defaults,
+    )
 
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
-    source: PathText | None = _option("A folder, a data file, a glob of tables, `file.py:name` or `module:name`.")
+    source: PathText | None = _option(
+        "A folder, a data file, a glob of tables, `file.py:name` or `module:name`. Folders and tables may be in a bucket."
+    )
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
     output: PathText | None = _option("The HDF5 file to write, or a folder, as in `train/`, for a folder pack.")
     shard_size: int | str | None = _option(
@@ -215,6 +223,13 @@ class Recipe(BaseModel):
             return Keep(2, 14 * _SECONDS["d"] * is_folder)
         return Keep(self.keep) if isinstance(self.keep, int) else Keep(0, parse_duration(self.keep) or 0)
 
+    @field_validator("source", "root", "output")
+    @classmethod
+    def _refuse_secrets(cls, path: str | None) -> str | None:
+        if re.match(r"\w+://([^/]*:[^/]*@|.*\?(.*&)?(sig|X-Amz-Signature|X-Goog-Signature)=)", path or ""):
+            raise ValueError("a URL would show its password in logs. Put credentials in the cloud's usual settings")
+        return path
+
     @field_validator("split")
     @classmethod
     def _check_shares(cls, split: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -254,7 +269,10 @@ class Recipe(BaseModel):
             for found in error.errors():
                 message = found["msg"].removeprefix("Value error, ")
                 name = found["loc"][0] if found["loc"] else None
-                mistakes.setdefault(name, f"{name}: {message}, not {found['input']!r:.80}." if name else message)
+                given = (
+                    "" if "://" in str(found["input"]) else f", not {found['input']!r:.80}"
+                )  # it may hold a password
+                mistakes.setdefault(name, f"{name}: {message}{given}." if name else message)
             raise RecipeError(f"{where}{' '.join(mistakes.values())}") from None
 
     def given(self) -> dict[str, Any]:
@@ -294,8 +312,9 @@ def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
     anchored = dict(options)
     for name in ("source", "output", "root", "classes", "transform", "batch_transform"):
-        if isinstance(anchored.get(name), str):
-            anchored[name] = anchor(anchored[name])
+        if isinstance(path := anchored.get(name), str):
+            is_remote = name in ("source", "root") and is_bucket_url(path) and not is_code(path)
+            anchored[name] = path.rstrip("/") if is_remote else anchor(path)
     if str(options.get("output")).endswith("/"):  # which asks for a folder pack
         anchored["output"] = os.path.join(anchored["output"], "")
     if anchored.get("tokenizer") and os.path.exists(anchor(anchored["tokenizer"])):

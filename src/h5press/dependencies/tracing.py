@@ -27,7 +27,10 @@ THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 """Set in each worker, so they are no inputs."""
 
 _EVENTS = frozenset({"open", "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen"})
-_BYSTANDERS = ("importlib", "_frozen_importlib", "linecache", "inspect", "logging", "prefect", "distributed", "tornado")
+_BYSTANDERS = (
+    *("importlib", "_frozen_importlib", "linecache", "inspect", "logging", "prefect", "distributed", "tornado"),
+    *("botocore", "aiobotocore", "google.auth", "azure.identity"),  # credentials are no input
+)
 _ENVIRONMENT_READERS = ("os", "collections.abc", "posixpath", __name__)
 _REAL = {name: getattr(os, name) for name in ("stat", "lstat", "access")}
 _RealEnvironment = type(os.environ)

@@ -14,7 +14,7 @@ from h5press.packing.job import Job, Live
 from h5press.packing.progress import Observer
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
-from h5press.storage.files import without_version
+from h5press.storage.files import close_files_below, without_version
 from h5press.storage.index import owning_folder
 from h5press.storage.locks import locked
 
@@ -95,6 +95,8 @@ def _remove_if_empty(folder: Path) -> None:
 def _clean_up(job: Job) -> None:
     job.handle.close()
     job.previous, job.save_work = None, lambda: None
+    for folder in (job.work, job.shard_folder):  # an error that is kept would keep its frames' files open
+        close_files_below(folder)
     shutil.rmtree(job.handle.folder, ignore_errors=True)
     if (job.summary is not None and not job.summary.dry_run) or not job.has_checkpoint():
         for _ in range(3):  # a straggler may write one more file while the folder is being emptied

@@ -20,7 +20,7 @@ import numpy as np
 
 from h5press.errors import DataError, H5pressError
 from h5press.sources.base import shown_path
-from h5press.sources.media import read_file
+from h5press.sources.inputs import Files
 from h5press.storage.files import Array
 from h5press.storage.locate import natural_key
 
@@ -241,7 +241,7 @@ class SliceFolder(_Planes):
         if is_tiff(path):
             return open_tiff(path)[:]
         try:
-            pixels = decode_image(read_file(path), "mask")
+            pixels = decode_image(Files().read(path), "mask")
         except DataError as error:
             raise DataError(f"{shown_path(path)}: {error}.") from None
         return pixels if pixels.ndim == 2 else pixels.transpose(1, 2, 0)

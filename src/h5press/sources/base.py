@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from h5press.errors import is_bucket_url
 from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
 from h5press.format.table import Table
 from h5press.format.writing.skeleton import Volume
 from h5press.sources.copies import own_copy
+from h5press.sources.inputs import Files
 from h5press.storage.files import Array
 
 
@@ -75,6 +77,7 @@ class Source:
 
     def __init__(self, location: str) -> None:
         self.location = location
+        self.store = Files()
         self.info: Any = None
         self.user_attrs: Any = None
         self.classes: dict[str, list[str]] = {}
@@ -125,7 +128,7 @@ class Source:
         return None
 
     def files(self, index: int) -> Sequence[str]:
-        """The files that an input is made from."""
+        """The files or objects that an input is made from. `store` reads them."""
         return ()
 
     def settings(self) -> Any:
@@ -135,5 +138,5 @@ class Source:
 
 def shown_path(path: str) -> str:
     """Shorter, where the path is below the working directory."""
-    relative = os.path.relpath(path)
+    relative = path if is_bucket_url(path) else os.path.relpath(path)
     return path if relative.startswith("..") else relative

@@ -10,26 +10,29 @@ import numpy as np
 from h5press.errors import DataError, RecipeError
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
+from h5press.sources.inputs import Files
 from h5press.sources.tables import TableSource
 from h5press.storage.files import Array
 
 _FILE_NAME = "file_name"
 
 
-def is_metadata(path: str) -> bool:
+def is_metadata(path: str, store: Files) -> bool:
     if not path.lower().endswith(("/metadata.csv", "/metadata.jsonl")):
         return False
-    with open(path, "rb") as file:
+    with store.open(path) as file:
         return bool(re.search(rb"\bfile_name\b", file.read(1 << 20).lower().replace(b"\0", b"")))
 
 
 class Metadata:
     """`names` are the columns that it adds."""
 
-    def __init__(self, root: str, tables: list[str], media_column: str, recipe: Recipe, scratch: Path) -> None:
+    def __init__(
+        self, root: str, tables: list[str], media_column: str, recipe: Recipe, scratch: Path, store: Files
+    ) -> None:
         changes = {"columns": {**(recipe.columns or {}), _FILE_NAME: "text"}, "key": None, "select": None, "root": None}
         files: dict[str, dict[str, Any]] = {f"{root}/{path}": {} for path in tables}
-        self.table = TableSource(next(iter(files)), files, recipe.model_copy(update=changes), scratch)
+        self.table = TableSource(next(iter(files)), files, recipe.model_copy(update=changes), scratch, store)
         self.names = [name for name in self.table.column_names if name != _FILE_NAME]
         self._root, self._lines = root, list[int | None]()
         where = shown_path(self.table.location)
@@ -42,7 +45,9 @@ class Metadata:
         """Each row's file. There is a row for each line, and for each file that no line names."""
         lines: dict[str, list[int | None]] = {path: [] for path in paths}
         for line in range(self.table.length or 0):
-            path = os.path.normpath(self.table.path_named(line, _FILE_NAME) or "").removeprefix(f"{self._root}/")
+            path = os.path.normpath(self.table.path_named(line, _FILE_NAME) or "").removeprefix(
+                f"{os.path.normpath(self._root)}/"
+            )
             if path not in lines:
                 raise DataError(f"{self.table.locate(line)}: there is no file {path} to pack. Mend or remove the line.")
             lines[path].append(line)

@@ -16,7 +16,8 @@ from h5press.sources.base import Inputs, hash_texts, numbered_repeats, shown_pat
 from h5press.sources.classes import listed_classes, number_classes
 from h5press.sources.folder_layout import Layout
 from h5press.sources.folder_metadata import Metadata, is_metadata
-from h5press.sources.media import MediaSource, read_file
+from h5press.sources.inputs import Files
+from h5press.sources.media import MediaSource
 from h5press.sources.table_files import stretch_columns
 from h5press.storage.files import Array
 from h5press.storage.index import VERSIONS, is_folder_pack
@@ -28,6 +29,7 @@ _KINDS = {
     ".npy": "npy",
 }
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_FIRST_INDEX = f"{VERSIONS}/00000001.json"
 _README = {"readme", "readme.txt", "readme.md", "readme.rst"}
 
 
@@ -52,6 +54,16 @@ def list_files(root: str, output: str | None) -> list[str]:
     return [path for path in paths if path != own]
 
 
+def as_listed_locally(paths: list[str]) -> list[str]:
+    """The keys below a prefix, as `list_files` would give them if they were a folder's files."""
+    packs = tuple(path.removesuffix(_FIRST_INDEX) for path in paths if f"/{path}".endswith(f"/{_FIRST_INDEX}"))
+    split = (path.split("/") for path in paths if not path.startswith(packs))
+    shown = [parts for parts in split if not any(part[:1] == "." or part.lower() in _LITTER for part in parts)]
+    return [
+        "/".join(parts) for parts in sorted(shown, key=lambda p: (p[:-1], p[-1])) if parts[-1].lower() not in _README
+    ]
+
+
 def suffix_of(path: str) -> str:
     return path[path.rfind(".") :].lower()
 
@@ -60,12 +72,12 @@ class Folder(MediaSource):
     kind = "folder"
     has_files = True
 
-    def __init__(self, root: str, paths: list[str], recipe: Recipe, location: str, scratch: Path) -> None:
+    def __init__(self, root: str, paths: list[str], recipe: Recipe, location: str, scratch: Path, store: Files) -> None:
         by_kind = defaultdict(list)
         for path in paths:
             by_kind[_KINDS.get(suffix_of(path))].append(path)
         self._kind = _main_kind(by_kind, recipe)
-        super().__init__(location, recipe, {self._kind})
+        super().__init__(location, recipe, {self._kind}, store)
         self._root, self._paths = root, by_kind.pop(self._kind, [])
         self._column = "array" if self._kind == "npy" else self._kind
         if not self._paths:
@@ -73,8 +85,8 @@ class Folder(MediaSource):
             raise DataError(f"{shown_path(root)} holds no images, audio, text, arrays or tables. {found}")
         if recipe.key not in (None, "path"):
             raise RecipeError(f"A folder's rows have one `key`, which is path. For {recipe.key!r}, use `split_by`.")
-        tables = [path for path in by_kind[None] if is_metadata(f"{root}/{path}")]
-        self.metadata = Metadata(root, tables, self._column, recipe, scratch) if tables else None
+        tables = [path for path in by_kind[None] if is_metadata(f"{root}/{path}", store)]
+        self.metadata = Metadata(root, tables, self._column, recipe, scratch, store) if tables else None
         self._stretch_columns = stretch_columns(self.metadata.names) if self.metadata and self._kind == "audio" else []
         self._places = self._read_layout({_folder_of(path) for others in by_kind.values() for path in others})
         if left_out := len(paths) - len(self._paths) - len(tables):
@@ -120,7 +132,7 @@ class Folder(MediaSource):
         if any(seconds is not None for seconds in stretch):
             value, rate = self.load_stretch(f"{self._root}/{path}", *stretch)
         else:
-            value, rate = self.load(self._kind, read_file(f"{self._root}/{path}"))
+            value, rate = self.load(self._kind, self.store.read(f"{self._root}/{path}"))
         row = {self._column: value, **({"sample_rate": rate} if rate else {})}
         row = {**row, **self._places[_folder_of(path)], "path": path}
         return {**row, **cells, **row} if cells else row

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from h5press.errors import DataError
+from h5press.errors import DataError, is_bucket_url
 from h5press.format.audio_containers import check_whole
 from h5press.format.structure import Structure
-from h5press.format.types import MOST_VALUE_BYTES, ValueType
+from h5press.format.types import ValueType
 from h5press.format.values import blob, numbers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source
+from h5press.sources.inputs import Files
 from h5press.sources.kept import Kept, transform_keeping_bytes
 
 _LIBRARIES = {"image": ("pillow", "imagecodecs"), "mask": ("pillow", "imagecodecs"), "audio": ("soundfile", "soxr")}
@@ -22,19 +23,12 @@ _JPEG = b"\xff\xd8"
 _flat = lru_cache(8)(Structure.flat)
 
 
-def read_file(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:
-        if file.seek(0, io.SEEK_END) > MOST_VALUE_BYTES:
-            raise DataError(f"the file is larger than {MOST_VALUE_BYTES >> 30} GiB. Pack a volume with `arrays`")
-        file.seek(0)
-        return file.read()
-
-
 class MediaSource(Source):
     """Subclasses give `loaded`: a flat dict, whose values may come from `load`."""
 
-    def __init__(self, location: str, recipe: Recipe, kinds: set[str]) -> None:
+    def __init__(self, location: str, recipe: Recipe, kinds: set[str], store: Files) -> None:
         super().__init__(location)
+        self.store = store
         self.recipe = recipe
         self.kinds = kinds
 
@@ -74,8 +68,8 @@ class MediaSource(Source):
         except (ValueError, TypeError, OverflowError):
             raise DataError(f"offset {offset!r} and duration {duration!r} must be numbers of seconds") from None
         wanted = stretch, self.recipe.sample_rate, self.recipe.mono
-        found = None if isinstance(file, bytes) else seek_stretch(file, *wanted)
-        sound, rate = found or decode_stretch(file if isinstance(file, bytes) else read_file(file), *wanted)
+        found = None if isinstance(file, bytes) or is_bucket_url(file) else seek_stretch(file, *wanted)
+        sound, rate = found or decode_stretch(file if isinstance(file, bytes) else self.store.read(file), *wanted)
         return numbers("tensor", sound), rate
 
     def _load_image(self, kind: str, data: bytes, photos: Sequence[bytes]) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from h5press.errors import RecipeError
+from h5press.errors import RecipeError, is_bucket_url
 from h5press.format import images
 from h5press.format.arrays import LazyArray
 from h5press.format.foreign import ForeignTable, UnevenError
@@ -16,7 +16,8 @@ from h5press.format.structure import Structure
 from h5press.recipe import Recipe, suggest
 from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
 from h5press.sources.base import Source, shown_path
-from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
+from h5press.sources.folders import Folder, as_listed_locally, holds_media, list_files, suffix_of
+from h5press.sources.inputs import Files
 from h5press.sources.media import MediaSource
 from h5press.sources.objects import Columns
 from h5press.sources.packs import StoredRows
@@ -24,6 +25,7 @@ from h5press.sources.table_files import table_format
 from h5press.sources.table_layout import finished_files, path_columns
 from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
+from h5press.storage.buckets import common_folder
 from h5press.storage.files import FileRef, without_version
 from h5press.storage.index import is_folder_pack
 from h5press.storage.locate import dataset_keys, expand_glob, natural_key, outside_packs, split_path, wild_part
@@ -36,13 +38,13 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     path = recipe.source
     if path is None:
         raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
+    if is_bucket_url(path):
+        return _open_objects(path, recipe, scratch)
     if os.path.isdir(path) and not is_folder_pack(path):
         return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
     if not os.path.exists(path) and (matches := outside_packs(expand_glob(path))):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
-        while "=" in os.path.basename(root) and not path.startswith(root + os.sep):  # a partition that matched alone
-            root = os.path.dirname(root)
-        return _open_files(path, root, [os.path.relpath(match, root) for match in matches], recipe, scratch)
+        return _open_matches(path, root, matches, recipe, scratch)
     try:
         file, key = split_path(path)
     except FileNotFoundError:
@@ -62,7 +64,49 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     )
 
 
-def _open_files(location: str, root: str, paths: list[str], recipe: Recipe, scratch: Path) -> Source:
+def _open_matches(
+    pattern: str, root: str, matches: list[str], recipe: Recipe, scratch: Path, store: Files | None = None
+) -> Source:
+    """`root` is the deepest folder that has them all."""
+    while "=" in os.path.basename(root) and not pattern.startswith(root + os.sep):  # a partition that matched alone
+        root = os.path.dirname(root)
+    return _open_files(pattern, root, [match[len(root) :].lstrip("/") for match in matches], recipe, scratch, store)
+
+
+def _open_objects(url: str, recipe: Recipe, scratch: Path) -> Source:
+    """A prefix, one object or a glob, from one listing."""
+    wild, store = re.search(r"[*?]", url), Files()
+    root = url[: wild.start()].rpartition("/")[0] if wild else url
+    if not is_bucket_url(root) or not root.split("/")[2]:
+        raise RecipeError(f"{url} names no bucket. Write it as in s3://bucket/photos.")
+    store.list_below(root)
+    below = as_listed_locally([name[len(root) + 1 :] for name in store.listed if name.startswith(f"{root}/")])
+    if wild:
+        from fsspec.utils import glob_translate
+
+        fitting = filter(re.compile(glob_translate(url[len(root) + 1 :])).match, below)
+        if matches := sorted((f"{root}/{path}" for path in fitting), key=natural_key):
+            return _open_matches(url, common_folder(matches), matches, recipe, scratch, store)
+    elif below:
+        return _open_files(url, url, below, recipe, scratch, store)
+    elif (
+        url in store.listed
+        and (table_format(url) or holds_media([url]) or suffix_of(url) == ".txt")
+        and suffix_of(url) != ".npy"
+        and not is_tiff(url)
+    ):
+        return _open_files(url, os.path.dirname(url), [os.path.basename(url)], recipe, scratch, store)
+    elif store.listed:
+        raise RecipeError(
+            f"{url} is no folder of files and no table. Packs, arrays and volumes are not read from a bucket: copy it."
+        )
+    raise RecipeError(f"The source {url} does not exist: no object has that name, or a name below it.")
+
+
+def _open_files(
+    location: str, root: str, paths: list[str], recipe: Recipe, scratch: Path, store: Files | None = None
+) -> Source:
+    store = store or Files()
     where, is_chosen = shown_path(location), location != root
     every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
     texts = sum(suffix_of(path) == ".txt" for path in paths) if every else 0
@@ -71,9 +115,9 @@ def _open_files(location: str, root: str, paths: list[str], recipe: Recipe, scra
     if not is_chosen:  # beside other files, those named .json describe the data
         tables = [path for path in tables if not re.search(r"(?i)\.json(\.gz|\.zst)?$", path)] or tables * (not texts)
     if not tables or len(tables) < texts:
-        return Folder(root, paths, recipe, location, scratch)
+        return Folder(root, paths, recipe, location, scratch, store)
     files = dict(zip((os.path.join(root, path) for path in tables), path_columns(where, tables, is_chosen)))
-    source = TableSource(location, files, recipe, scratch)
+    source = TableSource(location, files, recipe, scratch, store)
     if left_out := sorted(set(every).difference(tables)):
         source.notes.append(f"Left out {len(left_out):,} other files, such as {left_out[0]}.")
     return source

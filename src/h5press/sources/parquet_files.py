@@ -11,6 +11,7 @@ import pyarrow.parquet
 from h5press.errors import DataError
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
+from h5press.sources.inputs import local_path
 from h5press.sources.parquet_cells import from_arrow, row_texts
 from h5press.sources.parquet_types import OwnType
 from h5press.sources.table_files import BATCH_BYTES, BATCH_ROWS, Batch, TableReader, as_floats
@@ -20,7 +21,7 @@ from h5press.sources.table_files import BATCH_BYTES, BATCH_ROWS, Batch, TableRea
 def _opened(path: str) -> Iterator[Any]:
     options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
     try:
-        with pyarrow.parquet.ParquetFile(path, **options) as file:
+        with pyarrow.parquet.ParquetFile(local_path(path), **options) as file:
             yield file
     except (pyarrow.ArrowException, OSError) as error:
         if getattr(error, "errno", None):

@@ -6,10 +6,11 @@ import os
 import pickle
 import unicodedata
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from gzip import BadGzipFile
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,15 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 from zstandard import ZstdError
 
-from h5press.errors import DataError, RecipeError
+from h5press.errors import DataError, RecipeError, is_bucket_url
 from h5press.format.structure import Structure
 from h5press.format.values import dumps, whole
 from h5press.recipe import Recipe, suggest
 from h5press.sources.base import Inputs, hash_texts, identities_of, numbered_repeats, shown_path
 from h5press.sources.classes import class_name, number_labels
 from h5press.sources.coordinates import refuse_coordinates
-from h5press.sources.media import MediaSource, read_file
+from h5press.sources.inputs import Files, downloaded
+from h5press.sources.media import MediaSource
 from h5press.sources.table_files import (
     Batch,
     CsvReader,
@@ -34,6 +36,7 @@ from h5press.sources.table_files import (
     stretch_columns,
     table_format,
 )
+from h5press.storage.buckets import common_folder
 from h5press.storage.files import Array
 
 _FILE_KINDS = ("image", "mask", "audio", "npy")
@@ -43,20 +46,23 @@ _STRETCH = "\0stretch"
 class TableSource(MediaSource):
     kind = "table"
 
-    def __init__(self, location: str, files: dict[str, dict[str, Any]], recipe: Recipe, scratch: Path) -> None:
+    def __init__(
+        self, location: str, files: dict[str, dict[str, Any]], recipe: Recipe, scratch: Path, store: Files
+    ) -> None:
         """`files` has each path, with the columns that the path itself stands for."""
         self._meanings: dict[str, str] = dict(recipe.columns or {})
-        super().__init__(location, recipe, set(self._meanings.values()))
+        super().__init__(location, recipe, set(self._meanings.values()), store)
         self._reader = _reader_for(location, files, recipe)
         self._file_columns = [name for name, kind in self._meanings.items() if kind in _FILE_KINDS]
         self.has_files = bool(self._file_columns)
         self._key_column = recipe.key or next(iter(self._file_columns), None)
         self._reader.reads_whole_rows |= bool(recipe.split) and not (self._key_column or recipe.split_by)
-        stored_classes = self._stored_classes(list(files))
         self._staged = scratch / "table"
         self._starts, self._positions = [0], list[int]()
         self._cached: tuple[range, Batch] | None = None
-        keys, facts, labels = self._stage(files)
+        with downloaded(files, scratch):
+            stored_classes = self._stored_classes(list(files))
+            keys, facts, labels = self._stage(files)
         self.length, self.notes = self._starts[-1], self._reader.notes
         if not self.length:
             raise DataError(f"{shown_path(location)} has no rows.")
@@ -71,8 +77,18 @@ class TableSource(MediaSource):
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
         keys = _spelled_alike(keys) if self._meanings.get(self._key_column or "") in _FILE_KINDS else keys
         self._inputs: Inputs | None = Inputs(numbered_repeats(keys), facts)
+        if self.has_files and any(map(is_bucket_url, self.files(0))):
+            self._list_objects()
         if recipe.size:
             refuse_coordinates({n: cells for n, cells in self._batch(0)[0].columns.items() if n not in self._meanings})
+
+    def _list_objects(self) -> None:
+        """One listing for each bucket, of the folder that has all the objects which the rows name there."""
+        by_bucket: dict[str, list[str]] = defaultdict(list)
+        for url in filter(is_bucket_url, chain.from_iterable(map(self.files, range(self.length or 0)))):
+            by_bucket["/".join(url.split("/")[:3])].append(url)
+        for urls in by_bucket.values():
+            self.store.list_below(common_folder(urls))
 
     def _stored_classes(self, paths: list[str]) -> dict[str, list[str]]:
         """A column whose classes the files name is a class column, unless the recipe says otherwise."""
@@ -209,7 +225,7 @@ class TableSource(MediaSource):
         try:
             if kind == "audio" and stretch and stretch != (None, None):
                 return self.load_stretch(path or data, *stretch)
-            data = data if path is None else read_file(path)
+            data = data if path is None else self.store.read(path)
             photos += [data] * (kind == "image")
             return self.load(kind, data, photos)
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
@@ -226,10 +242,10 @@ class TableSource(MediaSource):
             return None
         root, typed = self.recipe.root or os.path.dirname(table), cell.strip().replace("\\", "/")
         if typed == cell and cell.isascii():
-            return os.path.join(root, cell)
+            return _joined(root, cell)
         spellings = (typed, cell, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed))
-        paths = [os.path.join(root, spelling) for spelling in spellings]
-        return next(filter(os.path.exists, paths), paths[0])
+        paths = [_joined(root, spelling) for spelling in spellings]
+        return next(filter(self.store.exists, paths), paths[0]) if len(set(paths)) > 1 else paths[0]
 
     def path_named(self, index: int, column: str) -> str | None:
         batch, position = self._batch(index)
@@ -245,6 +261,16 @@ class TableSource(MediaSource):
     def locate(self, index: int) -> str:
         batch, position = self._batch(index)
         return f"{shown_path(batch.path)}, {self._reader.unit} {batch.lines[position]} (row {index})"
+
+
+def _joined(root: str, cell: str) -> str:
+    """A table in a bucket cannot name a file of this machine."""
+    if is_bucket_url(cell):
+        return cell
+    if not is_bucket_url(root):
+        return os.path.join(root, cell)
+    scheme, _, bucket, *folders = root.split("/")
+    return f"{scheme}//{bucket}" + os.path.normpath("/" + "/".join([*filter(None, folders), cell.lstrip("/")]))
 
 
 def _reader_for(location: str, paths: Iterable[str], recipe: Recipe) -> TableReader:

@@ -10,6 +10,7 @@ import zstandard
 
 from h5press.errors import DataError
 from h5press.sources.base import shown_path
+from h5press.sources.inputs import local_path
 
 MOST_LINE_BYTES = 128 << 20
 _BLOCK_BYTES = 1 << 16
@@ -19,7 +20,7 @@ _ZSTD_BLOCK_BYTES = 2 << 10  # which can stand for 64 MiB, and the decompressor 
 def _zstd_blocks(path: str) -> Generator[bytes, None, None]:
     """The library's own reader takes the end of the file for the end of a frame."""
     decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
-    with open(path, "rb") as file:
+    with open(local_path(path), "rb") as file:
         for data in iter(partial(file.read, _ZSTD_BLOCK_BYTES), b""):
             while data:
                 frame = frame or decompressor.decompressobj()
@@ -30,7 +31,7 @@ def _zstd_blocks(path: str) -> Generator[bytes, None, None]:
 
 
 def _plain_blocks(path: str) -> Generator[bytes, None, None]:
-    with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as file:
+    with (gzip.open if path.lower().endswith(".gz") else open)(local_path(path), "rb") as file:
         yield from iter(partial(file.read, _BLOCK_BYTES), b"")
 
 

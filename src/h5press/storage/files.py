@@ -305,6 +305,14 @@ def _admit(ref: FileRef) -> None:
         _shrink_pool(capacity)
 
 
+def close_files_below(folder: Path) -> None:
+    """The room of a deleted file is freed only once it is closed. One that is still wanted is opened again."""
+    with _pool_lock:
+        for key in [key for key in _pool if key[0].startswith(f"{folder}/")]:
+            if (ref := _pool.pop(key)()) is not None:
+                ref._open = None
+
+
 @atexit.register  # HDF5 must not call a Python file object once the interpreter is gone
 def _shrink_pool(capacity: int = 0) -> None:
     while len(_pool) > capacity:

@@ -92,9 +92,12 @@ class Evaluation:
     def groups(self) -> Iterator[Group]:
         """On a bad row, the rows before it come first."""
         done = 0
-        for start, stop in ranges_of(self._task.inputs):
-            self._origin, done = start - done, done + stop - start
-            yield from self._groups_in(start, stop)
+        with self._source.store.reading_ahead(
+            path for index in self._task.inputs for path in self._source.files(index)
+        ):
+            for start, stop in ranges_of(self._task.inputs):
+                self._origin, done = start - done, done + stop - start
+                yield from self._groups_in(start, stop)
 
     def _groups_in(self, start: int, end: int) -> Iterator[Group]:
         """Groups start small, and grow while they stay small and quick."""
@@ -247,12 +250,12 @@ class Evaluation:
         assert self._ledger is not None
         position, paths = index - self._origin, self._source.files(index)
         key, _, facts, _ = self._ledger[position].item()
-        stamp, settled = stamp_files(paths)
-        content = hash_files(paths, stamp if settled else 0)
+        stamp, settled = stamp_files(paths, store := self._source.store)
+        content = hash_files(paths, stamp if settled else 0, store)
         if self._finds_identities and self._identities is not None:
             self._identities[position] = content
         result = self._produce(index)
-        is_known = bool(content) and stamp_files(paths)[0] == stamp
+        is_known = bool(content) and stamp_files(paths, store)[0] == stamp
         self._ledger[position] = (key, (stamp ^ facts) * (settled and is_known), (content ^ facts) * is_known, 1)
         return result
 

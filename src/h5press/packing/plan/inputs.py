@@ -1,6 +1,7 @@
 """Recognises the inputs that have been evaluated before."""
 
 from functools import partial
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -29,13 +30,17 @@ def lookup(known: Array, wanted: Array) -> Array:
 
 def _stamps(handle: Handle, indices: Array) -> tuple[Array, Array]:
     """0 where one cannot be trusted."""
-    found = map(stamp_files, map(handle.context().source.files, indices.tolist()))
+    source = handle.context().source
+    found = map(stamp_files, map(source.files, indices.tolist()), repeat(source.store))
     return indices, np.array([stamp if is_trusted else 0 for stamp, is_trusted in found], np.uint64)
 
 
 def _contents(handle: Handle, indices: Array) -> tuple[Array, Array]:
-    files, stamped = handle.context().source.files, zip(indices.tolist(), _stamps(handle, indices)[1].tolist())
-    return indices, np.array([hash_files(files(index), stamp) for index, stamp in stamped], np.uint64)
+    source, stamps = handle.context().source, _stamps(handle, indices)[1].tolist()
+    files = list(map(source.files, indices.tolist()))
+    with source.store.reading_ahead(chain.from_iterable(files)):
+        hashes = np.array(list(map(hash_files, files, stamps, repeat(source.store))), np.uint64)
+    return indices, hashes * (_stamps(handle, indices)[1] == np.array(stamps, np.uint64))  # unless it changed meanwhile
 
 
 def identify(job: Job, survey: Array, known: Array) -> Array:
@@ -50,7 +55,7 @@ def identify(job: Job, survey: Array, known: Array) -> Array:
         return np.where(hashes, hashes ^ survey["fingerprint"][indices], 0)
 
     familiar = np.flatnonzero(lookup(known["key"], survey["key"]) >= 0)
-    if is_many := len(familiar) > _MANY_FILES:
+    if is_many := len(familiar) > _MANY_FILES and not job.source.store.listed:
         job.workers.expect(len(familiar) * _STAMP_SECONDS, 0)
     tasks = [familiar[at : at + 8192] for at in range(0, len(familiar), 8192)]
     for indices, hashes in (job.workers.map if is_many else map)(partial(_stamps, job.handle), tasks):

@@ -1,0 +1,134 @@
+"""Reads the files of a source, which may be objects in a bucket."""
+
+import hashlib
+import io
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from h5press.errors import DataError, is_bucket_url
+from h5press.format.types import MOST_VALUE_BYTES
+from h5press.storage.buckets import MOST_REQUESTS, Status, download, fetch, list_objects, status_of
+
+_MOST_AHEAD, _MOST_AHEAD_BYTES, _MOST_BEHIND = 4 * MOST_REQUESTS, 96 << 20, 4
+_copies: ContextVar[dict[str, str] | None] = ContextVar("copies", default=None)
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_VALUE_BYTES:
+        raise DataError(f"the file is larger than {MOST_VALUE_BYTES >> 30} GiB. Pack a volume with `arrays`")
+
+
+class Files:
+    """`listed` has each object as it was when it was listed, by URL. `prefixes` are those that were listed."""
+
+    def __init__(self) -> None:
+        self.listed: dict[str, Status] = {}
+        self._prefixes: tuple[str, ...] = ()
+        self._ahead: dict[int, _ReadAhead] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_ahead": {}}
+
+    def list_below(self, prefix: str) -> None:
+        if not f"{prefix}/".startswith(self._prefixes):
+            self.listed |= list_objects(prefix)
+            self._prefixes += (f"{prefix}/",)
+
+    def status(self, url: str) -> Status:
+        if url not in self.listed:
+            if url.startswith(self._prefixes):
+                raise FileNotFoundError(2, "No such object", url)
+            self.listed[url] = status_of(url)
+        return self.listed[url]
+
+    def exists(self, path: str) -> bool:
+        with suppress(FileNotFoundError):
+            return bool(self.status(path)) if is_bucket_url(path) else os.path.exists(path)
+        return False
+
+    def open(self, path: str) -> BinaryIO:
+        if not is_bucket_url(path):
+            return open(path, "rb", buffering=0)
+        ahead = self._ahead.get(threading.get_ident())
+        return io.BytesIO(ahead.get(path) if ahead else self.fetch(path))
+
+    def read(self, path: str) -> bytes:
+        with self.open(path) as file:
+            _check_size(file.seek(0, io.SEEK_END))
+            file.seek(0)
+            return file.read()
+
+    def fetch(self, url: str) -> bytes:
+        """If the object is no longer the one that was listed, its entry changes, as a file's status would."""
+        _check_size((listed := self.status(url)).size)
+        data = fetch(url)
+        is_proven = hashlib.md5(data, usedforsecurity=False).hexdigest() == listed.etag  # as most of S3's ETags are
+        if not is_proven and status_of(url) != listed:
+            self.listed[url] = Status(len(data), f"changed while it was fetched, {os.urandom(8).hex()}")
+        return data
+
+    @contextmanager
+    def reading_ahead(self, paths: Iterable[str]) -> Iterator[None]:
+        """Within it, this thread will read these in order. Objects are then fetched many at a time."""
+        if not self.listed:
+            yield
+            return
+        threads = ThreadPoolExecutor(MOST_REQUESTS, "h5press-fetch")
+        self._ahead[threading.get_ident()] = _ReadAhead(self, filter(self.listed.__contains__, paths), threads)
+        try:
+            yield
+        finally:
+            del self._ahead[threading.get_ident()]
+            threads.shutdown(wait=False, cancel_futures=True)
+
+
+class _ReadAhead:
+    """It also keeps the last few objects, since a row is hashed and then loaded, and several may share a file."""
+
+    def __init__(self, files: Files, urls: Iterator[str], threads: ThreadPoolExecutor) -> None:
+        self._files, self._urls, self._threads = files, urls, threads
+        self._ahead: OrderedDict[str, tuple[Future[bytes], int]] = OrderedDict()
+        self._behind: OrderedDict[str, Future[bytes]] = OrderedDict()
+        self._nbytes = 0
+
+    def get(self, url: str) -> bytes:
+        while (
+            len(self._ahead) < _MOST_AHEAD and self._nbytes < _MOST_AHEAD_BYTES and (wanted := next(self._urls, None))
+        ):
+            if wanted not in self._ahead and wanted not in self._behind:
+                self._ahead[wanted] = self._threads.submit(self._files.fetch, wanted), self._files.listed[wanted].size
+                self._nbytes += self._ahead[wanted][1]
+        while url in self._ahead:  # those before it belong to its own row, or are not needed after all
+            passed, (future, size) = self._ahead.popitem(last=False)
+            self._behind[passed], self._nbytes = future, self._nbytes - size
+        found = self._behind[url] = self._behind.get(url) or self._threads.submit(self._files.fetch, url)
+        self._behind.move_to_end(url)
+        while len(self._behind) > _MOST_BEHIND:
+            self._behind.popitem(last=False)
+        return found.result()
+
+
+@contextmanager
+def downloaded(paths: Iterable[str], scratch: Path) -> Iterator[None]:
+    """Within it, `local_path` gives a copy of each of these that is an object. Tables are read more than once."""
+    copies = {url: str(scratch / f"table-{number}") for number, url in enumerate(filter(is_bucket_url, paths))}
+    token = _copies.set(copies)
+    try:
+        with ThreadPoolExecutor(MOST_REQUESTS, "h5press-fetch") as threads:
+            list(threads.map(download, copies, copies.values()))
+        yield
+    finally:
+        _copies.reset(token)
+        for path in copies.values():
+            Path(path).unlink(missing_ok=True)
+
+
+def local_path(path: str) -> str:
+    return (_copies.get() or {}).get(path, path)
