@@ -93,7 +93,7 @@ def publish_folder(job: Job, checked: Checked, rows: Runs) -> int:
         for new in (path, *(Path(shard.path) for shard in shards if shard.name not in published)):
             make_read_only(new)
             sync(new)
-        for folder in (job.shard_folder, job.output, job.output.parent):
+        for folder in (job.shard_folder, job.output, *[job.output.parent] * (not job.index.number)):
             sync(folder)
         index = history.with_current(job.index, Entry(path.name, checked.verified.digest))
         history.commit(job.output, history.pruned(job.output, index, job.keep))

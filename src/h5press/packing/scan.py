@@ -20,6 +20,7 @@ from h5press.packing.source_rows import SourceRows
 from h5press.packing.types import ColumnTypes
 from h5press.packing.workers.sequence import StateFoundError
 from h5press.sources.base import shown_path
+from h5press.storage.files import Array
 
 
 @dataclass
@@ -66,31 +67,20 @@ class _Scan:
     def run(self) -> Scanned:
         self._evaluate(self._plan.pieces)
         pieces = sorted(self._pieces(), key=lambda piece: piece.covers.start)
-        covers = Coverage.join([piece.covers for piece in pieces]) if pieces else Coverage(range(0))
-        if not isinstance(covers.inputs, range):
-            covers = covers.take(np.argsort(covers.inputs, kind="stable"))
-        covers.inputs, covers.skipped = range(len(covers.inputs)), sorted(covers.skipped)
+        covers = _all_inputs(pieces)
         self._check_errors(len(covers.inputs))
-        filled = [(piece, piece.table) for piece in pieces if piece.table]
+        filled = [piece for piece in pieces if piece.table]
         if not filled:
             cause = "Every row was dropped or bad" if pieces else f"{shown_path(self._source.location)} is empty"
             example = "".join(f"\n  {found.where}: {found.cause}" for found in covers.skipped[:1])
             raise DataError(f"{cause}: there is nothing to pack.{example}")
-        by_piece = [piece.runs() for piece, _ in filled]
-        runs = np.concatenate(by_piece)
-        order = np.argsort(runs[:, 0], kind="stable")
-        runs[:, 0] = np.repeat(np.arange(len(filled)), list(map(len, by_piece)))
-        runs = runs[order[runs[order, 2] > 0]]
-        structure, previous = filled[runs[0, 0]][0].structure, self._job.previous
+        tables, runs = [piece.table for piece in filled if piece.table], _runs_in_order(filled)
+        structure = filled[runs[0, 0]].structure
         assert structure is not None
         schema = Schema.of_types(structure, {name: self._types.type_of(name) for name in structure.names})
-        rows = Runs(*flatten([table for _, table in filled], runs), schema)
-        is_previous = (
-            previous is not None
-            and [table for _, table in filled] == [previous]
-            and rows.length == previous.length
-            and np.array_equal(runs[:, 1], np.cumsum(runs[:, 2]) - runs[:, 2])
-        )
+        rows = Runs(*flatten(tables, runs), schema)
+        is_in_place = rows.length == tables[0].length and np.array_equal(runs[:, 1], np.cumsum(runs[:, 2]) - runs[:, 2])
+        is_previous = tables == [self._job.previous] and is_in_place
         reused = sum(piece.covers.rows for piece in pieces if piece.reused)
         return Scanned(self._plan, rows, covers, self._types, reused, is_previous)
 
@@ -154,6 +144,25 @@ class _Scan:
             raise DataError(
                 f"{self._skipped:,} bad rows are more than max_errors={limit:g} allows. Among them:{listed}"
             )
+
+
+def _all_inputs(pieces: list[Piece]) -> Coverage:
+    covers = Coverage.join([piece.covers for piece in pieces]) if pieces else Coverage(range(0))
+    if not isinstance(covers.inputs, range):
+        covers = covers.take(np.argsort(covers.inputs, kind="stable"))
+    if pieces and (covers.start, covers.stop) != (0, len(covers.inputs)):
+        raise DataError("The source has fewer rows than an interrupted run found in it. Run the pack without --resume.")
+    return Coverage(range(len(covers.inputs)), covers.counts, covers.ledger, sorted(covers.skipped))
+
+
+def _runs_in_order(pieces: list[Piece]) -> Array:
+    """Each is a piece's number, a first row in its table, and a number of rows."""
+    by_piece = [piece.runs() for piece in pieces]
+    runs = np.concatenate(by_piece)
+    order = np.argsort(runs[:, 0], kind="stable")
+    runs[:, 0] = np.repeat(np.arange(len(pieces)), list(map(len, by_piece)))
+    found: Array = runs[order[runs[order, 2] > 0]]
+    return found
 
 
 def _before(piece: Piece, position: int) -> Piece | None:

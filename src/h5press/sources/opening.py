@@ -56,12 +56,16 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
         return Volumes({"raw": open_tiff(file)}, file)
     if is_folder_pack(without_version(file)[0]) or h5py.is_hdf5(without_version(file)[0]):
         return _open_hdf5(FileRef.to(file), key, recipe)
-    if table_format(name) or holds_media([name]) or suffix_of(name) == ".txt":
+    if _is_table_or_row(name):
         return _open_files(file, os.path.dirname(file), [name], recipe, scratch)
     raise RecipeError(
         f"{shown_path(file)} is not a kind of file that h5press packs: CSV, TSV, JSON Lines, Parquet, .txt, "
         ".npy, .npz, TIFF or HDF5. For a Python file, name the dataset in it, as in data.py:dataset."
     )
+
+
+def _is_table_or_row(name: str) -> bool:
+    return bool(table_format(name)) or holds_media([name]) or suffix_of(name) == ".txt"
 
 
 def _open_matches(
@@ -89,17 +93,11 @@ def _open_objects(url: str, recipe: Recipe, scratch: Path) -> Source:
             return _open_matches(url, common_folder(matches), matches, recipe, scratch, store)
     elif below:
         return _open_files(url, url, below, recipe, scratch, store)
-    elif (
-        url in store.listed
-        and (table_format(url) or holds_media([url]) or suffix_of(url) == ".txt")
-        and suffix_of(url) != ".npy"
-        and not is_tiff(url)
-    ):
-        return _open_files(url, os.path.dirname(url), [os.path.basename(url)], recipe, scratch, store)
-    elif store.listed:
-        raise RecipeError(
-            f"{url} is no folder of files and no table. Packs, arrays and volumes are not read from a bucket: copy it."
-        )
+    elif url in store.listed:
+        folder, name = url.rsplit("/", 1)
+        if suffix_of(name) == ".npy" or is_tiff(name) or not _is_table_or_row(name):
+            raise RecipeError(f"{url} is no table. Packs, arrays and volumes are not read from a bucket, so copy it.")
+        return _open_files(url, folder, [name], recipe, scratch, store)
     raise RecipeError(f"The source {url} does not exist: no object has that name, or a name below it.")
 
 
