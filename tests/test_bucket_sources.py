@@ -3,6 +3,7 @@
 import collections
 import gzip
 import os
+import socket
 import subprocess
 import sys
 import uuid
@@ -133,8 +134,38 @@ def test_manifests_and_metadata_name_objects(bucket, photos):
 
 def test_a_table_in_a_bucket_reaches_no_local_file(bucket, photos):
     bucket.store.pipe(f"{bucket.url}/t.csv", f"file\n{photos}/cat/00.png\n".encode())
-    with pytest.raises(H5pressError, match=f"{bucket.url}/t.csv, line 2.*there is no file s3://"):
+    with pytest.raises(H5pressError, match=f"{bucket.url}/t.csv, line 2.*names no file"):
         pack(f"{bucket.url}/t.csv", columns={"file": "image"})
+
+
+def test_a_url_in_a_later_row_is_checked_like_one_in_the_first(bucket, photos):
+    for cell, cause in (
+        ("s3://no-such-bucket/a.png", "does not exist"),
+        (f"s3://{KEY}:{SECRET}@data/a.png", "password"),
+    ):
+        Path("t.csv").write_text(f"file\nphotos/cat/00.png\ns3://data\n{cell}\n")
+        with pytest.raises(H5pressError, match=cause) as raised:
+            pack("t.csv", columns={"file": "image"}, max_errors=3)
+        assert SECRET not in str(raised.value)
+
+
+def test_globs_name_what_they_name_locally(bucket):
+    for name in (
+        "a?.txt",
+        "ab.txt",
+        "readme.txt",
+        ".a.txt",
+        "p0.txt",
+        "p2.txt",
+        "w[1]/x.txt",
+        "w1/x.txt",
+        "w1/.h/x.txt",
+    ):
+        Path("t", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("t", name).write_text(name)
+    url = bucket.upload("t")
+    for pattern in ("*.txt", "a?.txt", "p[01].txt", ".*.txt", "**.txt", "w[1]", "w[1]/*", "w[12]/*.txt", "w?/**/*.txt"):
+        assert pack(f"{url}/{pattern}")["text"] == pack(f"t/{pattern}", "local.h5")["text"], pattern
 
 
 @pytest.mark.parametrize("fault", [503, 500, "cut"])
@@ -169,15 +200,18 @@ def test_an_object_that_changes_after_the_listing_leaves_no_stale_row(bucket):
 
 
 def test_mistakes_are_quick_and_clear(bucket, monkeypatch):
-    bucket.store.pipe({f"{bucket.url}/a.h5": b"x", f"{bucket.url}/bad/a.png": b"x"})
+    bucket.store.pipe(
+        {f"{bucket.url}/a.h5": b"x", f"{bucket.url}/bad/a.png": b"x", f"{bucket.url}/pack/versions/00000001.json": b"x"}
+    )
     for source, cause in (
         ("s3://no-such-bucket/photos", "The bucket s3://no-such-bucket does not exist"),
         (f"{bucket.url}/nothing", "does not exist"),
         (f"{bucket.url}/*.csv", "does not exist"),
+        (f"{bucket.url}/pack", "is a folder pack"),
         (f"{bucket.url}/a.h5", "not read from a bucket"),
         (f"{bucket.url}/bad", f"{bucket.url}/bad/a.png \\(row 0\\)"),
         ("s3://*/photos", "names no bucket"),
-        (f"s3://{KEY}:{SECRET}@data/photos", "Put credentials in"),
+        (f"s3://{KEY}:{SECRET}/more@data/photos", "Put credentials in"),
     ):
         with pytest.raises(H5pressError, match=cause) as raised:
             pack(source)
@@ -192,6 +226,16 @@ def test_mistakes_are_quick_and_clear(bucket, monkeypatch):
     assert (
         "needs the 's3' extra" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
     )
+
+
+def test_an_endpoint_that_does_not_answer_is_named_without_its_password(bucket, monkeypatch):
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://me:hunter2@127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")
+        with pytest.raises(ConnectionError, match="cannot be fetched") as raised:
+            pack(bucket.url)
+    assert "hunter2" not in str(raised.value)
 
 
 def test_the_command_with_spawned_workers_and_a_transform_keeps_no_credentials(bucket, photos, api, monkeypatch):

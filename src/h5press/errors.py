@@ -95,10 +95,16 @@ def is_bucket_url(path: str) -> bool:
     return path.startswith(("s3://", "gs://", "az://"))
 
 
+def refuse_secret_in(url: str) -> None:
+    """No bucket has a colon in its name. The message leaves the URL out."""
+    if re.match(r"(s3|gs|az)://[^/]*:|\w+://([^/]*:[^/]*@|.*[?&](sig|X-Amz-Signature|X-Goog-Signature)=)", url):
+        raise RecipeError("a URL with a password would show it in logs. Put credentials in the cloud's usual settings")
+
+
 def refuse_url(path: object) -> None:
     """As a path, it would be a local folder with a colon in its name. `Path` leaves one of the slashes."""
     if found := re.match(r"([A-Za-z][A-Za-z0-9+.:-]+):/", str(path)):
         raise RecipeError(
-            f"A path that starts with {found[1]}:/ is a URL, and only `source` and `root` can be one: as text, starting "
-            "with s3://, gs:// or az://. For anything else, mount the bucket or copy the files."
+            f"A path that starts with {found[1]}:/ is a URL, and only `source` and `root` can be one: as text, "
+            "starting with s3://, gs:// or az://. For anything else, mount the bucket or copy the files."
         )

@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 
-from h5press.errors import RecipeError, is_bucket_url, refuse_url
+from h5press.errors import RecipeError, is_bucket_url, refuse_secret_in, refuse_url
 from h5press.storage.index import Keep
 
 _MOST_RECIPE_BYTES = 4 << 20
@@ -87,7 +87,7 @@ class Recipe(BaseModel):
 
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
     source: PathText | None = _option(
-        "A folder, a data file, a glob of tables, `file.py:name` or `module:name`. Folders and tables may be in a bucket."
+        "A folder, a data file, a glob of tables, a URL of a folder or of tables, `file.py:name` or `module:name`."
     )
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
     output: PathText | None = _option("The HDF5 file to write, or a folder, as in `train/`, for a folder pack.")
@@ -226,8 +226,7 @@ class Recipe(BaseModel):
     @field_validator("source", "root", "output")
     @classmethod
     def _refuse_secrets(cls, path: str | None) -> str | None:
-        if re.match(r"\w+://([^/]*:[^/]*@|.*\?(.*&)?(sig|X-Amz-Signature|X-Goog-Signature)=)", path or ""):
-            raise ValueError("a URL would show its password in logs. Put credentials in the cloud's usual settings")
+        refuse_secret_in(path or "")
         return path
 
     @field_validator("split")

@@ -29,7 +29,6 @@ _KINDS = {
     ".npy": "npy",
 }
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
-_FIRST_INDEX = f"{VERSIONS}/00000001.json"
 _README = {"readme", "readme.txt", "readme.md", "readme.rst"}
 
 
@@ -56,12 +55,9 @@ def list_files(root: str, output: str | None) -> list[str]:
 
 def as_listed_locally(paths: list[str]) -> list[str]:
     """The keys below a prefix, as `list_files` would give them if they were a folder's files."""
-    packs = tuple(path.removesuffix(_FIRST_INDEX) for path in paths if f"/{path}".endswith(f"/{_FIRST_INDEX}"))
-    split = (path.split("/") for path in paths if not path.startswith(packs))
-    shown = [parts for parts in split if not any(part[:1] == "." or part.lower() in _LITTER for part in parts)]
-    return [
-        "/".join(parts) for parts in sorted(shown, key=lambda p: (p[:-1], p[-1])) if parts[-1].lower() not in _README
-    ]
+    split = sorted((path.split("/") for path in paths), key=lambda parts: (parts[:-1], parts[-1]))
+    shown = (parts for parts in split if not any(part[0] == "." or part.lower() in _LITTER for part in parts))
+    return ["/".join(parts) for parts in shown if parts[-1].lower() not in _README]
 
 
 def suffix_of(path: str) -> str:

@@ -16,7 +16,8 @@ from h5press.format.structure import Structure
 from h5press.recipe import Recipe, suggest
 from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
 from h5press.sources.base import Source, shown_path
-from h5press.sources.folders import Folder, as_listed_locally, holds_media, list_files, suffix_of
+from h5press.sources.bucket_listing import NOT_FROM_BUCKETS, list_source
+from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
 from h5press.sources.inputs import Files
 from h5press.sources.media import MediaSource
 from h5press.sources.objects import Columns
@@ -78,27 +79,12 @@ def _open_matches(
 
 
 def _open_objects(url: str, recipe: Recipe, scratch: Path) -> Source:
-    """A prefix, one object or a glob, from one listing."""
-    wild, store = re.search(r"[*?]", url), Files()
-    root = url[: wild.start()].rpartition("/")[0] if wild else url
-    if not is_bucket_url(root) or not root.split("/")[2]:
-        raise RecipeError(f"{url} names no bucket. Write it as in s3://bucket/photos.")
-    store.list_below(root)
-    below = as_listed_locally([name[len(root) + 1 :] for name in store.listed if name.startswith(f"{root}/")])
-    if wild:
-        from fsspec.utils import glob_translate
-
-        fitting = filter(re.compile(glob_translate(url[len(root) + 1 :])).match, below)
-        if matches := sorted((f"{root}/{path}" for path in fitting), key=natural_key):
-            return _open_matches(url, common_folder(matches), matches, recipe, scratch, store)
-    elif below:
-        return _open_files(url, url, below, recipe, scratch, store)
-    elif url in store.listed:
-        folder, name = url.rsplit("/", 1)
-        if suffix_of(name) == ".npy" or is_tiff(name) or not _is_table_or_row(name):
-            raise RecipeError(f"{url} is no table. Packs, arrays and volumes are not read from a bucket, so copy it.")
-        return _open_files(url, folder, [name], recipe, scratch, store)
-    raise RecipeError(f"The source {url} does not exist: no object has that name, or a name below it.")
+    store, folder, paths = list_source(url)
+    if folder:
+        return _open_files(url, folder, paths, recipe, scratch, store)
+    if paths == [url] and (suffix_of(url) == ".npy" or is_tiff(url) or not _is_table_or_row(url)):
+        raise RecipeError(f"{url} is no table. {NOT_FROM_BUCKETS}")
+    return _open_matches(url, common_folder(paths), paths, recipe, scratch, store)
 
 
 def _open_files(

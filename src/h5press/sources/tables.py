@@ -18,7 +18,7 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest
 from zstandard import ZstdError
 
-from h5press.errors import DataError, RecipeError, is_bucket_url
+from h5press.errors import DataError, RecipeError, is_bucket_url, refuse_secret_in
 from h5press.format.structure import Structure
 from h5press.format.values import dumps, whole
 from h5press.recipe import Recipe, suggest
@@ -57,6 +57,7 @@ class TableSource(MediaSource):
         self.has_files = bool(self._file_columns)
         self._key_column = recipe.key or next(iter(self._file_columns), None)
         self._reader.reads_whole_rows |= bool(recipe.split) and not (self._key_column or recipe.split_by)
+        self._names_urls = False
         self._staged = scratch / "table"
         self._starts, self._positions = [0], list[int]()
         self._cached: tuple[range, Batch] | None = None
@@ -77,7 +78,7 @@ class TableSource(MediaSource):
             facts = facts * np.uint64(1_000_003) + np.array([numbers.get(label, -1) + 1 for label in found], np.uint64)
         keys = _spelled_alike(keys) if self._meanings.get(self._key_column or "") in _FILE_KINDS else keys
         self._inputs: Inputs | None = Inputs(numbered_repeats(keys), facts)
-        if self.has_files and any(map(is_bucket_url, self.files(0))):
+        if self.has_files and (self._names_urls or is_bucket_url(recipe.root or location)):
             self._list_objects()
         if recipe.size:
             refuse_coordinates({n: cells for n, cells in self._batch(0)[0].columns.items() if n not in self._meanings})
@@ -119,6 +120,8 @@ class TableSource(MediaSource):
                         hashes = hash_texts(contents)
                         facts.append(hashes + hash_texts([repr(from_path)]) if from_path else hashes)
                         keys += _keys_of(batch, self._key_column, hashes)
+                        for cells in (_cells_of(batch, name) for name in self._file_columns):
+                            self._names_urls |= any("://" in cell for cell in cells if type(cell) is str)
                         for name, found in labels.items():
                             found += _map_labels(_cells_of(batch, name), str)
                 except UnicodeError as error:
@@ -244,8 +247,8 @@ class TableSource(MediaSource):
         if typed == cell and cell.isascii():
             return _joined(root, cell)
         spellings = (typed, cell, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed))
-        paths = [_joined(root, spelling) for spelling in spellings]
-        return next(filter(self.store.exists, paths), paths[0]) if len(set(paths)) > 1 else paths[0]
+        paths = list(dict.fromkeys(filter(None, (_joined(root, spelling) for spelling in spellings))))
+        return next(filter(self.store.exists, paths), paths[0]) if paths[1:] else next(iter(paths), None)
 
     def path_named(self, index: int, column: str) -> str | None:
         batch, position = self._batch(index)
@@ -263,14 +266,16 @@ class TableSource(MediaSource):
         return f"{shown_path(batch.path)}, {self._reader.unit} {batch.lines[position]} (row {index})"
 
 
-def _joined(root: str, cell: str) -> str:
-    """A table in a bucket cannot name a file of this machine."""
+def _joined(root: str, cell: str) -> str | None:
+    """None for a URL without a key, and for a path that leaves its bucket: it must not name a local file."""
     if is_bucket_url(cell):
-        return cell
+        refuse_secret_in(cell)
+        return cell if all(cell.split("/")[2:]) and cell.count("/") > 2 else None
     if not is_bucket_url(root):
         return os.path.join(root, cell)
     scheme, _, bucket, *folders = root.split("/")
-    return f"{scheme}//{bucket}" + os.path.normpath("/" + "/".join([*filter(None, folders), cell.lstrip("/")]))
+    key = os.path.normpath(os.path.join("", *folders, cell))
+    return None if key.split("/")[0] in ("", ".", "..") else f"{scheme}//{bucket}/{key}"
 
 
 def _reader_for(location: str, paths: Iterable[str], recipe: Recipe) -> TableReader:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
-from h5press.errors import RecipeError, is_bucket_url, is_machine_fault, missing_extra
+from h5press.errors import RecipeError, is_machine_fault, missing_extra
 
 MOST_REQUESTS = 32
 _EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
@@ -39,21 +39,23 @@ def _file_system(scheme: str, _process: int) -> Any:
 @contextmanager
 def _reaching(url: str) -> Iterator[Any]:
     """Only a missing object can make a bad row. Any other failure stops the run."""
-    assert is_bucket_url(url)
     try:
         yield _file_system(url.partition(":")[0], os.getpid())
-    except (RecipeError, FileNotFoundError):
+    except RecipeError:
         raise
+    except FileNotFoundError:
+        raise FileNotFoundError(2, "No such object", url) from None
     except Exception as error:
+        cause = re.sub(r"//[^/\s]*@", "//", str(error)).rstrip(".") or type(error).__name__  # an endpoint's password
         is_refusal = isinstance(error, PermissionError) or _REFUSAL.search(type(error).__name__)
         if is_refusal or getattr(error, "code", None) in (401, 403) or str(error).startswith("Forbidden"):
             raise RecipeError(
-                f"Access to {url} is refused ({str(error).rstrip('.')}). Check the credentials in the cloud's usual "
+                f"Access to {url} is refused ({cause}). Check the credentials in the cloud's usual "
                 "settings, and their right to list and read it."
             ) from None
         if isinstance(error, MemoryError) or (is_machine_fault(error) and getattr(error, "filename", None)):
             raise  # this machine's own
-        raise ConnectionError(f"{url} cannot be fetched: {error or type(error).__name__}") from None
+        raise ConnectionError(f"{url} cannot be fetched: {cause}") from None
 
 
 def _status(details: dict[str, Any]) -> Status:
@@ -89,11 +91,8 @@ def status_of(url: str) -> Status:
 
 
 def fetch(url: str) -> bytes:
-    try:
-        with _reaching(url) as store:
-            return bytes(store.cat_file(url.partition("://")[2]))
-    except FileNotFoundError:
-        raise FileNotFoundError(2, "No such object", url) from None
+    with _reaching(url) as store:
+        return bytes(store.cat_file(url.partition("://")[2]))
 
 
 def download(url: str, path: str) -> None:

@@ -15,6 +15,7 @@ from h5press.errors import FileError, NewerFormatError
 
 INDEX_FORMAT = 1
 VERSIONS, SHARDS = "versions", "shards"
+FIRST_INDEX = "00000001.json"
 UNPUBLISHED = ".unpublished"
 """Lies in `versions` until the first is published, and says that the files of the folder are a first run's."""
 REPAIR = "Run the pack again to repair it."
@@ -86,7 +87,7 @@ def last_number(folder: str | Path) -> int:
 def is_folder_pack(path: str | Path) -> bool:
     """Also one that has lost its indexes, or its versions. A name such as 20240131.json shows nothing by itself."""
     names = names_in(os.path.join(path, VERSIONS))
-    return "00000001.json" in names or (UNPUBLISHED not in names and any(map(FILE_NAME.fullmatch, names)))
+    return FIRST_INDEX in names or (UNPUBLISHED not in names and any(map(FILE_NAME.fullmatch, names)))
 
 
 def owning_folder(path: str | Path) -> Path | None:
@@ -123,5 +124,5 @@ def read_index(folder: Path) -> Index:
             raise DamagedIndexError(f"{path} names a file outside the pack.")
         return Index(number, fields["current"], versions)
     if is_folder_pack(folder):
-        raise DamagedIndexError(f"{folder / VERSIONS} has lost its index, a file such as 00000001.json. {REPAIR}")
+        raise DamagedIndexError(f"{folder / VERSIONS} has lost its index, a file such as {FIRST_INDEX}. {REPAIR}")
     return Index()
