@@ -52,14 +52,31 @@ def pool(function, arguments, count=None):
     return lambda: (count or len(arguments)) / seconds(evaluate)
 
 
-def against_pool(case, count, source, only_decoding, **options):
+def storing(folder, function, argument):
+    with open(f"{folder}/{os.getpid()}", "ab") as file:
+        file.write(np.ascontiguousarray(function(argument)))
+
+
+def storing_pool(function, arguments):
+    """The limit: each worker appends its rows to a file of its own, and nothing is hashed or read back."""
+
+    def store(folder):
+        os.mkdir(folder)
+        pool(partial(storing, folder, function), arguments)()
+
+    return writing(len(arguments), "limit", store)
+
+
+def against_pool(case, count, source, only_decoding, limit=None, **options):
     outputs = {"h5press": "out.h5", "folder": "out/"}
     contenders = {
         name: writing(count, path, partial(h5press.pack_to_hdf, source, **options)) for name, path in outputs.items()
     }
-    race = Race(case, {**contenders, "a pool that only decodes": only_decoding})
+    race = Race(case, {**contenders, "a pool that only decodes": only_decoding, **({"limit": limit} if limit else {})})
     yield race.line("a pool that only decodes", 0.9)
     yield race.line("a pool that only decodes", 0.9, "folder", f"{case}, to a folder")
+    if limit:
+        yield race.line("a pool that only decodes", None, "limit", "the limit of that: the pool, writing and syncing")
 
 
 def decoding():
@@ -68,8 +85,9 @@ def decoding():
     yield from against_pool(
         "pack an image folder", 2000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
     )
-    resizing = pool(partial(from_file, partial(decode_image, mode="RGB", size=224)), paths)
-    yield from against_pool("pack an image folder, size=224", 2000, "photos", resizing, size=224)
+    resize = partial(from_file, partial(decode_image, mode="RGB", size=224))
+    resizing, limit = pool(resize, paths), storing_pool(resize, paths)
+    yield from against_pool("pack an image folder, size=224", 2000, "photos", resizing, limit, size=224)
     Path("photos.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in paths))
     yield from against_pool(
         "pack a manifest of images, size=224", 2000, "photos.csv", resizing, size=224, columns={"file": "image"}

@@ -96,6 +96,12 @@ def publish(draft: Path, output: Path) -> None:
     sync(output.parent)
 
 
+def let_go(path: str) -> None:
+    """Starts writing a file out, and frees the memory that caches as much of it as has been written out."""
+    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:  # only a hint, which macOS lacks
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def make_read_only(path: Path) -> None:
     with _where_possible():
         path.chmod(path.stat().st_mode & ~0o222)

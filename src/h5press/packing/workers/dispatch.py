@@ -195,7 +195,8 @@ class Dispatcher:
         seconds = max(seconds, min(_TASK_SECONDS, 10 * result.storing_seconds))  # which grows with the columns
         size = min(seconds / each, nbytes * result.inputs / (result.nbytes or 1))
         size = max(size, 0 if self.state else CHECK_SPACING * self._looking_seconds / each)
-        return max(1, int(min(size, 16 * max(self._task_size, result.inputs))))
+        growth = 16 if workers.inline else 64  # a worker's small tasks leave small shards, which must be copied
+        return max(1, int(min(size, growth * max(self._task_size, result.inputs))))
 
 
 def _through_devices(job: Job, checkpoint: Checkpoint, results: Iterator[Result]) -> Iterator[Result]:

@@ -59,7 +59,11 @@ def runs_to_copy(rows: Runs, adoptable: list[Shard | None], shard_size: int, pur
     return copied
 
 
-def cut_into_shards(rows: Runs, shard_size: int) -> list[range]:
+def cut_into_shards(rows: Runs, shard_size: int, workers: int) -> list[range]:
+    """They are smaller, but not small, where that gives more workers one."""
+    nbytes = 1.02 * rows.schema.nbytes * rows.length / rows.schema.length  # with room for uneven rows
+    if (count := min(workers, nbytes // (1.1 * SMALL_SHARE * shard_size))) > 1:
+        shard_size = min(shard_size, int(nbytes / count))
     edges, held = [0], 0
     for window, sizes in _row_sizes(rows):
         sizes = np.r_[held, sizes]  # the rows of the unfinished shard come first, as one

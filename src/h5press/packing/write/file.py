@@ -3,6 +3,7 @@
 import io
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from h5press.packing.workers.context import Shared
 from h5press.packing.workers.pool import IO_THREADS
 from h5press.packing.write.layout import Layout
 from h5press.storage.index import new_name
-from h5press.storage.publish import writing_hdf5
+from h5press.storage.publish import let_go, writing_hdf5
 
 _THREADED_STRETCH_BYTES = 32 << 10
 
@@ -107,6 +108,7 @@ def fill_file(job: Job, layout: Layout, skeleton: Skeleton) -> list[Stretch]:
     job.progress.advance(sum(sizes[number] for number in skeleton.filled))
     function = partial(fill_stretches, job.workers.share((streams, skeleton.targets)), skeleton.path, is_shared)
     todo, done = [task for task in enumerate(tasks) if task[0] not in skeleton.filled], 0
+    passing = _last_uses(job, layout)
     for result in job.workers.map(function, todo, useful_threads(stretches)):
         skeleton.filled[result.number] = result
         if job.recipe.layout != "padded":  # for which this file is not what is published
@@ -114,23 +116,26 @@ def fill_file(job: Job, layout: Layout, skeleton: Skeleton) -> list[Stretch]:
         job.progress.advance(sizes[result.number])
         while done in skeleton.filled:
             done += 1
-        if skeleton.is_short_of_room:
-            _give_up_shards(job, layout, first_rows[tasks[done][0]] if done < len(tasks) else layout.rows.length)
+        while passing and (done == len(tasks) or passing[-1][0] <= first_rows[tasks[done][0]]):
+            (_give_up if skeleton.is_short_of_room else let_go)(passing.pop()[1])
     results = [skeleton.filled[number] for number in range(len(tasks))]
     if any(result.cuts for result in results):
         _add_chunks(job, skeleton.path, results)
     return [receipt for result in results for receipt in result.receipts]
 
 
-def _give_up_shards(job: Job, layout: Layout, copied_rows: int) -> None:
+def _last_uses(job: Job, layout: Layout) -> list[tuple[int, str]]:
+    """The row after which each shard of the checkpoint is no longer needed, from the last."""
+    ends = np.zeros(len(layout.rows.parts), np.int64)
+    np.maximum.at(ends, layout.rows.runs[:, 0], layout.rows.edges[1:])
+    return sorted(((int(ends[at]), shard.path) for at, shard in _work_shards(job, layout).items()), reverse=True)
+
+
+def _give_up(path: str) -> None:
     """Where the disk cannot hold the rows twice, the checkpoint makes room for the file."""
-    runs, edges = layout.rows.runs, layout.rows.edges
-    needed = set(np.unique(runs[edges[1:] > copied_rows, 0]).tolist())
-    for number, shard in _work_shards(job, layout).items():
-        if number not in needed and os.path.exists(shard.path):
-            with open(shard.path, "r+b") as file:
-                os.unlink(shard.path)
-                file.truncate(0)  # since it may still be open
+    with suppress(FileNotFoundError), open(path, "r+b") as file:
+        os.unlink(path)
+        file.truncate(0)  # since it may still be open
 
 
 def _add_chunks(job: Job, path: Path, results: list[Copied]) -> None:

@@ -47,7 +47,9 @@ def fill_shards(job: Job, layout: Layout) -> Runs:
     function, written = partial(copy_to_shard, job.handle, job.shard_folder, job.workers.share((copied, edges))), {}
     twin_of = _twin_finder(job)
     job.progress.start("fill", copied.length, "rows")
-    for start, shard in job.workers.map(function, cut_into_shards(copied, job.shard_size), IO_THREADS):
+    for start, shard in job.workers.map(
+        function, cut_into_shards(copied, job.shard_size, job.workers.count), IO_THREADS
+    ):
         written[start] = twin_of(shard)
         job.write_behind.add(Path(written[start].path))
         job.progress.advance(shard.length)
