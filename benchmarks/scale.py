@@ -133,14 +133,14 @@ def coordinator(ranges=10_000):
         LocalCluster(n_workers=2, threads_per_worker=1, dashboard_address=None, scheduler_port=0) as cluster,
         Client(cluster) as client,
     ):
-        began, before = time.process_time(), psutil.Process().memory_info().rss
+        began = time.process_time()
         h5press.pack_to_hdf(
             {"x": np.zeros((ranges, 4096), np.uint8)}, "ranges.h5", executor=client, num_workers=32, exists="overwrite"
         )
-        spent, grown = time.process_time() - began, psutil.Process().memory_info().rss - before
+        spent = time.process_time() - began
     yield fact(
         f"Dask: coordinator and scheduler, for each of {ranges:,} ranges filled and checked",
-        f"{1000 * spent / ranges:.1f} ms, {grown / ranges / 1000:.1f} KB",
+        f"{1000 * spent / ranges:.1f} ms",
     )
 
 

@@ -13,14 +13,16 @@ from helpers import Keyed, assert_same, files_in, flip_byte, update
 import h5press
 from h5press import H5pressError, HDFDataset
 from h5press.packing import stages
+from h5press.packing.plan import planning
 from h5press.storage.index import _checksum
 
 ROWS = Keyed({"id": n, "x": np.full(2000, n, np.int16), "text": f"row {n}"} for n in range(40))
 
 
 @pytest.fixture
-def shards():
-    """Four of ten rows each, in order."""
+def shards(monkeypatch):
+    """Four of ten rows each, in order. The spot check is off, since it would come upon the damage by chance."""
+    monkeypatch.setattr(planning, "first_difference", lambda *_: None)
     update(ROWS, "train/").close()
     with update(ROWS, "train/", shard_size=41_000, keep=0) as ds:
         paths = [Path(shard.path) for shard in ds._view.joined.first.shards]

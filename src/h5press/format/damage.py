@@ -10,6 +10,7 @@ from xxhash import xxh3_128
 from h5press.errors import DataError, FileError
 from h5press.format.checksums import SEGMENT_BYTES, Checksums, SegmentHasher, digest_of
 from h5press.format.folder.digest import recomputed_digest
+from h5press.format.folder.large_cells import has_large_cells
 from h5press.format.folder.version import FolderPack, Shard
 from h5press.format.padded import row_blocks
 from h5press.format.records import read_record, record_names
@@ -54,11 +55,12 @@ def find_damage(table: Table) -> list[Damage]:
 
 
 def shard_damage(shard: Shard, unread: Collection[str] = ()) -> str | None:
-    """What is wrong with it, by name. The values of the `unread` columns are passed over."""
+    """What is wrong with it, by name. The values of the `unread` columns are passed over, if they are large in it."""
     try:
         shard.file.check()
     except FileError as error:
         return str(error).removesuffix(f" {REPAIR}")
+    unread = [name for name, column in shard.schema.columns.items() if name in unread and has_large_cells(column)]
     return next(
         (f"The shard {shard.path} is damaged: {str(found).rstrip('.')}." for found in _file_damage(shard, unread)), None
     )

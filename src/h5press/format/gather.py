@@ -46,7 +46,8 @@ class Gatherer:
     def prepare(self, owners: Array) -> bool:
         """False if the column needs converting, or only h5py can read it."""
         if self._is_possible and not self._has_all and not (ready := self._is_ready.take(owners)).all():
-            self._is_possible = all(map(self._add, np.unique(owners[~ready]).tolist()))
+            if not all(map(self._add, np.unique(owners[~ready]).tolist())):
+                self._is_possible = False  # and never True again, whatever another thread finds
             self._has_all = bool(self._is_ready.all())
         return self._is_possible
 

@@ -125,8 +125,17 @@ class StreamReader:
             yield data[max(start - position(span), 0) : stop - position(span)]
 
     def stream_bytes(self, column: Column, role: str, start: int, stop: int) -> Array:
-        return joined(list(self.blocks(column, role, start, stop)))
+        """The blocks are let go as they are joined, since a slab of a volume may be hundreds of megabytes."""
+        joined, filled = np.empty(stop - start, np.uint8), 0
+        for data in self.blocks(column, role, start, stop):
+            if len(data) == len(joined):
+                return data
+            joined[filled : filled + len(data)] = data
+            filled += len(data)
+        return joined[:filled]
 
-
-def joined(blocks: list[Array]) -> Array:
-    return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    def blocks_to_write(self, column: Column, role: str, start: int, stop: int, is_chunked: bool) -> list[Array]:
+        """Chunks are cut from one block."""
+        if is_chunked:
+            return [self.stream_bytes(column, role, start, stop)]
+        return list(self.blocks(column, role, start, stop))

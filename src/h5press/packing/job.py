@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from h5press.dependencies.files import Touched
 from h5press.errors import CancelledError, FileError
 from h5press.format.folder.history import sweep
+from h5press.format.folder.version import FolderPack
 from h5press.format.table import Table
 from h5press.format.writing.skeleton import Style
 from h5press.packing.checkpoint import heads_in
@@ -28,7 +29,7 @@ from h5press.packing.workers.pool import Workers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source, shown_path
 from h5press.storage.files import anchor_in, beside
-from h5press.storage.index import SHARDS, Index, is_folder_pack, new_name
+from h5press.storage.index import SHARDS, Index, Keep, is_folder_pack, new_name
 from h5press.storage.publish import WriteBehind
 from h5press.storage.threads import core_count
 
@@ -118,6 +119,12 @@ class Job:
     @property
     def style(self) -> Style:
         return self.handle.context().style
+
+    @property
+    def must_be_rewritten(self) -> bool:
+        """Even if its rows are the same."""
+        is_purged = self.keep == Keep() and isinstance(self.previous, FolderPack) and self.previous.has_removed_rows
+        return self.needs_repair or is_purged
 
     @property
     def has_output(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5press.dependencies.uses import Uses
-from h5press.format.folder.version import FOLDER_LAYOUT, FolderPack
+from h5press.format.folder.version import FOLDER_LAYOUT
 from h5press.format.records import to_json
 from h5press.format.table import Table
 from h5press.format.values import dumps
@@ -21,18 +21,11 @@ from h5press.packing.scan import Scanned
 from h5press.packing.write.readback import Verified
 from h5press.sources.objects import qualified_name
 from h5press.storage.files import Array
-from h5press.storage.index import Keep
-
-
-def _must_be_rewritten(job: Job) -> bool:
-    """Although its rows are the same."""
-    is_purged = job.keep == Keep() and isinstance(job.previous, FolderPack) and job.previous.has_removed_rows
-    return job.needs_repair or is_purged
 
 
 def is_unchanged(job: Job, scanned: Scanned) -> bool:
     """Known as soon as the scan has ended, where nothing but reused rows came of it."""
-    if job.previous is None or not scanned.is_previous or _must_be_rewritten(job):
+    if job.previous is None or not scanned.is_previous or job.must_be_rewritten:
         return False
     same_skips = len(scanned.covers.skipped) == len(job.previous.json_record("skipped", []))
     return same_skips and job.previous.manifest["wrapping"] == preparation.wrapping_of(job)
@@ -47,7 +40,7 @@ def uses_of(job: Job, scanned: Scanned) -> Uses:
 
 def is_worth_publishing(job: Job, previous: Table, manifest: dict[str, Any], ledger: Array | None, uses: Uses) -> bool:
     """The same rows under new fingerprints are, or every later run would evaluate them again."""
-    if _must_be_rewritten(job):
+    if job.must_be_rewritten:
         return True
     if previous.manifest.get("splitting") != manifest["splitting"] and manifest["splitting"]["split"]:
         return True

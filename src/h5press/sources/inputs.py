@@ -81,11 +81,13 @@ class Files:
             yield
             return
         threads = ThreadPoolExecutor(MOST_REQUESTS, "h5press-fetch")
-        self._ahead[threading.get_ident()] = _ReadAhead(self, filter(self.listed.__contains__, paths), threads)
+        urls, reader = [path for path in paths if path in self.listed], threading.get_ident()
+        ahead = self._ahead[reader] = _ReadAhead(self, iter(urls), threads)
         try:
             yield
         finally:
-            del self._ahead[threading.get_ident()]
+            if self._ahead.get(reader) is ahead:  # an abandoned generator is closed late, and on any thread
+                del self._ahead[reader]
             threads.shutdown(wait=False, cancel_futures=True)
 
 

@@ -7,7 +7,6 @@ from typing import IO, NamedTuple
 import h5py
 import numpy as np
 
-from h5press.format.streams import joined
 from h5press.format.writing.skeleton import Target
 from h5press.storage.codecs import can_run, encode_chunk
 from h5press.storage.files import Array, write_exactly
@@ -29,7 +28,8 @@ def _corners(shape: tuple[int, ...], chunks: tuple[int, ...]) -> "itertools.prod
 def write_blocks(descriptor: int, target: Target, start: int, blocks: list[Array], chunks: IO[bytes]) -> list[Cut]:
     """Chunks go to `chunks`, for `add_cuts`."""
     if target.offset is None:
-        return [_cut(joined(blocks), start, target, chunks)]
+        (whole,) = blocks
+        return [_cut(whole, start, target, chunks)]
     for data in blocks:
         write_exactly(descriptor, target.offset + start, data)
         start += len(data)

@@ -32,7 +32,8 @@ def write_shard(folder: Path, rows: Readable, style: Style, edges: Sequence[int]
         for (name, role), target in allocate(file, schema, style, is_shard=True).items():
             column, hasher = schema.columns[name], SegmentHasher()
             for _, stretch in streams.stretches(column, role, target.unit()):
-                blocks, chunks = list(reader.blocks(column, role, stretch.start, stretch.stop)), io.BytesIO()
+                blocks = reader.blocks_to_write(column, role, stretch.start, stretch.stop, target.offset is None)
+                chunks = io.BytesIO()
                 for data in blocks:
                     hasher.add(data)
                     if role == "values" and name in large:

@@ -24,6 +24,7 @@ from h5press.packing.checks.splits import refuse_splitting_by_content
 from h5press.packing.job import Job
 from h5press.packing.pieces import Coverage, Piece
 from h5press.packing.plan.inputs import identify, lookup
+from h5press.packing.plan.preparation import wrapping_of
 from h5press.packing.plan.rule import Rule
 from h5press.packing.workers.dispatch import ENDLESS
 from h5press.storage.files import Array
@@ -101,7 +102,12 @@ def _previous_work(
         )
         return []
     ledger = _without_inputs(ledger, rule.keep(uses))
-    ends, is_same = np.cumsum(ledger["rows"]), np.array_equal(ledger["fingerprint"], current["fingerprint"])
+    ends = np.cumsum(ledger["rows"])
+    is_same = (
+        np.array_equal(ledger["fingerprint"], current["fingerprint"])
+        and previous.manifest["wrapping"] == wrapping_of(job)
+        and not job.must_be_rewritten
+    )
     for start, stop in _damaged_rows(job, previous, is_same):
         ledger["fingerprint"][np.searchsorted(ends, start, "right") : np.searchsorted(ends, stop) + 1] = 0
         job.needs_repair = job.has_damaged_rows = True

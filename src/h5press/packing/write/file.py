@@ -80,13 +80,14 @@ def fill_stretches(
     with path.open("r+b", buffering=0) as file:
         for stretch in stretches:
             name, role, start, stop, _ = stretch
-            blocks, hasher = list(reader.blocks(streams.schema.columns[name], role, start, stop)), xxh3_128()
+            target, hasher = targets[name, role], xxh3_128()
+            blocks = reader.blocks_to_write(streams.schema.columns[name], role, start, stop, target.offset is None)
             for data in blocks:
                 hasher.update(data.data)
             receipts.append(stretch._replace(hash=hasher.hexdigest()))
             if is_shared:
                 path.stat()  # a straggler stops here once the file has been published
-            cuts += write_blocks(file.fileno(), targets[name, role], start, blocks, chunks)
+            cuts += write_blocks(file.fileno(), target, start, blocks, chunks)
         if is_shared:
             os.fsync(file.fileno())
     chunk_file = path.with_name(f"{new_name()}.chunks") if cuts else None
