@@ -159,6 +159,12 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
+def edit_photos_and_leave(room, filler):
+    for number in range(8):
+        np.save(f"photos/{number}.npy", np.random.default_rng([room, number]).integers(2**62, size=2000))
+    filler.write_bytes(bytes(shutil.disk_usage(filler.parent).free - room))
+
+
 @pytest.mark.parametrize("compression", [None, "lz4"])
 def test_a_disk_that_fills_at_any_point(arrays, small_disk, compression):
     output, filler = small_disk / "out.h5", small_disk / "filler"
@@ -166,9 +172,7 @@ def test_a_disk_that_fills_at_any_point(arrays, small_disk, compression):
     for room in range(0, 1_000_000, 20_000):
         update("photos", output, **options).close()
         old = output.read_bytes()
-        for number in range(8):
-            np.save(f"photos/{number}.npy", np.random.default_rng([room, number]).integers(2**62, size=2000))
-        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+        edit_photos_and_leave(room, filler)
         try:
             update("photos", output, **options).close()
         except H5pressError as error:
@@ -184,9 +188,7 @@ def test_a_folder_on_a_disk_that_fills_at_any_point(arrays, small_disk):
     options = {"num_workers": 0, "shard_size": "200kB", "keep": 0}
     for room in range(0, 900_000, 30_000):
         old = update("photos", output, **options).digest
-        for number in range(8):
-            np.save(f"photos/{number}.npy", np.random.default_rng([room, number]).integers(2**62, size=2000))
-        filler.write_bytes(bytes(shutil.disk_usage(small_disk).free - room))
+        edit_photos_and_leave(room, filler)
         try:
             update("photos", output, **options).close()
         except H5pressError as error:

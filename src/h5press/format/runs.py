@@ -243,3 +243,7 @@ class Runs(Direct):
     def by_part(self, rows: Rows) -> Iterator[tuple[Readable, slice | Array, Array]]:
         """As `visits`, with each part once."""
         return ((part, place, positions(local)) for part, place, local in self.visits(positions(rows)))
+
+
+def end_to_end(parts: Sequence[Readable], schema: Schema) -> Runs:
+    return Runs(parts, whole_runs(parts), schema)

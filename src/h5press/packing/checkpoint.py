@@ -13,7 +13,7 @@ from xxhash import xxh3_128_digest
 from h5press.format.damage import shard_damage
 from h5press.format.folder.version import Shard
 from h5press.format.records import LEDGER
-from h5press.format.runs import Runs, whole_runs
+from h5press.format.runs import end_to_end
 from h5press.format.schema import Schema
 from h5press.format.types import ValueType
 from h5press.format.values import dumps, loads
@@ -54,7 +54,7 @@ class Checkpoint:
         shard = None
         if tables:
             schema = Schema.of_types(tables[0].schema.structure, tables[0].schema.types)
-            rows = Runs(tables, whole_runs(tables), schema) if tables[1:] else tables[0]
+            rows = end_to_end(tables, schema) if tables[1:] else tables[0]
             is_fit = sum(piece.nbytes for piece in pieces) >= self.fit_bytes
             edges = np.cumsum([0, *(table.length for table in tables)]).tolist()
             shard = write_shard(self.shards, rows, style if is_fit else Style(), edges)

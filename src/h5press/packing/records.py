@@ -28,7 +28,7 @@ def is_unchanged(job: Job, scanned: Scanned) -> bool:
     if job.previous is None or not scanned.is_previous or job.must_be_rewritten:
         return False
     same_skips = len(scanned.covers.skipped) == len(job.previous.json_record("skipped", []))
-    return same_skips and job.previous.manifest["wrapping"] == preparation.wrapping_of(job)
+    return same_skips and preparation.has_same_wrapping(job)
 
 
 def uses_of(job: Job, scanned: Scanned) -> Uses:

@@ -9,7 +9,7 @@ import numpy as np
 from h5press.errors import DataError, RecipeError
 from h5press.format.folder.version import Shard
 from h5press.format.readable import Readable, positions
-from h5press.format.runs import Runs, flatten, whole_runs
+from h5press.format.runs import Runs, end_to_end, flatten
 from h5press.format.schema import Schema
 from h5press.packing.checkpoint import Hoard
 from h5press.packing.checks.source import shrink_refusal
@@ -56,7 +56,7 @@ def _ready_rows(job: Job) -> Readable | None:
     """Those that need no evaluation, and are copied as they are."""
     if stored := job.source.stored():
         structure, table = stored
-        return Runs([table], whole_runs([table]), Schema.of_types(structure, table.schema.types))
+        return end_to_end([table], Schema.of_types(structure, table.schema.types))
     described = job.source.profiles()
     return described and SourceRows(job.handle, *described)
 

@@ -147,10 +147,6 @@ def _report(job: Job, plan: Plan) -> None:
         job.note(f"{todo:,} inputs are new, changed or were bad, and {removed:,} are gone.")
     if length and (refusal := shrink_refusal(job, reused + todo)):
         job.note(f"The run may stop: {refusal}")
-    is_same = (
-        previous
-        and not (todo or removed or job.needs_repair)
-        and preparation.wrapping_of(job) == previous.manifest["wrapping"]
-    )
+    is_same = previous and not (todo or removed or job.needs_repair) and preparation.has_same_wrapping(job)
     size = previous.stored_bytes if previous else 0
     job.finish(reused + todo, None, size, evaluated=todo, reused=reused, changed=not is_same, dry_run=True)

@@ -129,6 +129,10 @@ def user_attrs_of(job: Job) -> Any:
     return job.source.user_attrs if job.recipe.user_attrs is None else job.recipe.user_attrs
 
 
+def has_same_wrapping(job: Job) -> bool:
+    return job.previous is not None and job.previous.manifest["wrapping"] == wrapping_of(job)
+
+
 def wrapping_of(job: Job) -> str:
     """A fingerprint of what the pack holds besides its rows."""
     source: Source = job.source

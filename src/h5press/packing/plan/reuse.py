@@ -24,7 +24,7 @@ from h5press.packing.checks.splits import refuse_splitting_by_content
 from h5press.packing.job import Job
 from h5press.packing.pieces import Coverage, Piece
 from h5press.packing.plan.inputs import identify, lookup
-from h5press.packing.plan.preparation import wrapping_of
+from h5press.packing.plan.preparation import has_same_wrapping
 from h5press.packing.plan.rule import Rule
 from h5press.packing.workers.dispatch import ENDLESS
 from h5press.storage.files import Array
@@ -105,7 +105,7 @@ def _previous_work(
     ends = np.cumsum(ledger["rows"])
     is_same = (
         np.array_equal(ledger["fingerprint"], current["fingerprint"])
-        and previous.manifest["wrapping"] == wrapping_of(job)
+        and has_same_wrapping(job)
         and not job.must_be_rewritten
     )
     for start, stop in _damaged_rows(job, previous, is_same):

@@ -11,7 +11,7 @@ from h5press.format.checksums import Checksums
 from h5press.format.damage import shard_damage
 from h5press.format.folder.large_cells import has_large_cells, summaries_in
 from h5press.format.folder.version import FolderPack, Shard
-from h5press.format.runs import Runs, flatten, whole_runs
+from h5press.format.runs import Runs, end_to_end, flatten
 from h5press.format.table import Pack
 from h5press.format.writing.shards import describe_shard, write_shard
 from h5press.packing.job import Job
@@ -55,7 +55,7 @@ def fill_shards(job: Job, layout: Layout) -> Runs:
         job.progress.advance(shard.length)
     shards, runs = [written[start] for start in sorted(written)], rows.runs.copy()
     runs[is_copied, 0], runs[is_copied, 1] = len(rows.parts), np.cumsum(counts) - counts
-    return Runs(*flatten([*rows.parts, Runs(shards, whole_runs(shards), rows.schema)], runs), rows.schema)
+    return Runs(*flatten([*rows.parts, end_to_end(shards, rows.schema)], runs), rows.schema)
 
 
 def _twin_finder(job: Job) -> Callable[[Shard], Shard]:
@@ -79,5 +79,4 @@ def adopt_as_shard(job: Job, file: Pack, checksums: Checksums) -> Runs:
     job.write_behind.wait()
     os.replace(file.path, path)
     shard = Shard.written(path, schema, digest, job.style.storage)
-    shards = [_twin_finder(job)(shard)]
-    return Runs(shards, whole_runs(shards), schema)
+    return end_to_end([_twin_finder(job)(shard)], schema)

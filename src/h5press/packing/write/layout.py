@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from h5press.format.folder.version import Shard
 from h5press.format.padded import check_paddable
-from h5press.format.runs import ConversionError, Runs, whole_runs
+from h5press.format.runs import ConversionError, Runs, end_to_end
 from h5press.format.streams import Streams
 from h5press.packing.job import Job
 from h5press.packing.scan import Scanned
@@ -37,7 +37,7 @@ def blaming_inputs(scanned: Scanned) -> Iterator[None]:
 
 def lay_out(job: Job, scanned: Scanned) -> Layout:
     if isinstance(given := scanned.rows, SourceRows):
-        streams, rows = Streams(given, given.schema, given.profiles), Runs([given], whole_runs([given]), given.schema)
+        streams, rows = Streams(given, given.schema, given.profiles), end_to_end([given], given.schema)
     else:
         assert isinstance(given, Runs)
         streams, rows = Streams.of(given), given
