@@ -20,6 +20,8 @@ from h5press.packing.workers.context import Context, Handle
 from h5press.sources.base import Source
 from h5press.storage.index import new_name
 
+_COLUMN_BYTES = 128 << 10  # a worker writes larger groups as they are, since joining them would only copy them
+
 
 class Sighting(NamedTuple):
     """What the process that ran a task has seen of the transforms' state, and how long a look at it takes."""
@@ -104,7 +106,8 @@ class _PieceMaker:
             for group in groups:
                 waiting.append(group)
                 nbytes += group.nbytes
-                if nbytes >= self._most_bytes or time.perf_counter() - began >= SAVE_SECONDS:
+                is_large = not self._pipeline.is_at_home and nbytes >= _COLUMN_BYTES * max(1, len(group.cells))
+                if is_large or nbytes >= self._most_bytes or time.perf_counter() - began >= SAVE_SECONDS:
                     full, waiting, nbytes, began = waiting, [], 0, time.perf_counter()
                     self._add(full, is_last=False, saves=False)
             is_held = may_hold
