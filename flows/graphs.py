@@ -13,6 +13,7 @@ from h5press.flows.notifications import dataset_name, notify_failure, print_outc
 from h5press.flows.prefect_internals import outlive_leases
 from h5press.flows.runs import flow_job
 from h5press.flows.server import connected
+from h5press.format.folder.history import until_it_wins
 from h5press.packing.job import Summary
 from h5press.recipe import Recipe
 from h5press.tasks import stages
@@ -46,6 +47,7 @@ def _flow(function: Callable[P, R]) -> Flow[P, R]:
 
 
 @_flow
+@until_it_wins
 def pack(recipe: Recipe) -> Summary:
     """Packs a dataset into a verified HDF5 file or a folder of them, or brings that pack up to date."""
     with flow_job(recipe) as job:

@@ -3,6 +3,7 @@
 import datetime
 import os
 from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from prefect.schedules import Cron, Interval, Schedule
 from prefect.settings import get_current_settings
 from prefect.types.entrypoint import EntrypointType
 
-from h5press.errors import RecipeError
+from h5press.errors import RecipeError, is_url
 from h5press.flows import graphs
 from h5press.flows.notifications import SERVED
 from h5press.recipe import Recipe, is_code, parse_duration
@@ -69,7 +70,7 @@ def missing_sources(files: Sequence[str]) -> Iterator[str]:
     """Only a warning, since a source may arrive before its first run."""
     for file in files:
         recipe = Recipe(file=file).resolved()
-        for path in filter(None, [recipe.source, *(recipe.arrays or {}).values()]):
+        for path in filterfalse(is_url, filter(None, [recipe.source, *(recipe.arrays or {}).values()])):
             try:
                 split_path(path.rpartition(":")[0] if is_code(path) else expand_paths(path)[0])
             except FileNotFoundError:

@@ -1,10 +1,18 @@
+import collections
 import os
 import sys
+import tempfile
+import uuid
+from pathlib import Path
 
 import httpx
 import pytest
-from helpers import CORPUS, background, free_port, save_image, wait_for_port
+import s3fs
+from helpers import CORPUS, background, free_port, program, save_image, wait_for_port
 from hypothesis import HealthCheck, settings
+from s3_link import KEY, SECRET, s3_server
+
+from h5press.storage.remote import buckets
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -13,13 +21,15 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     """Also keeps the tests away from the developer's Prefect server and from a CI job's own outputs."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in list(os.environ):
         if name.startswith(("PREFECT_", "GITHUB_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("H5PRESS_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("H5PRESS_CACHE_SIZE", raising=False)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / ".prefect"))
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
 
@@ -71,3 +81,60 @@ def api(running_server, monkeypatch):
         monkeypatch.setenv(name, value)
     with httpx.Client(base_url=running_server["PREFECT_API_URL"], auth=("admin", "sesame"), timeout=60) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def s3_store():
+    with s3_server(program("weed")) as (link, environment):
+        store = s3fs.S3FileSystem(
+            key=KEY,
+            secret=SECRET,
+            endpoint_url=f"http://127.0.0.1:{link.port}",
+            use_listings_cache=False,
+            client_kwargs={"region_name": "us-east-1"},
+        )
+        store.mkdir("data")
+        store.mkdir("public")
+        link.drop = lambda path: store.rm_file(path[1:]) if store.exists(path[1:]) else None
+        yield link, environment, store
+
+
+class Bucket:
+    """A prefix of its own, which is filled past the link."""
+
+    def __init__(self, link, store):
+        self.link, self.store, self.url = link, store, f"s3://data/{uuid.uuid4().hex}"
+
+    def upload(self, folder):
+        files = {f"{self.url}/{path}": path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+        self.store.pipe(files)
+        self.link.requests.clear()
+        return f"{self.url}/{folder}"
+
+    def moved(self):
+        """The bytes that came down and went up since the last look."""
+        found, self.link.moved = self.link.moved, [0, 0]
+        return found
+
+    def names(self, url):
+        return sorted(name[len(url) - 4 :] for name in self.store.find(url) if len(name) > len(url) - 4)
+
+    def asked(self):
+        """The requests since the last look."""
+        kinds = ["list" if "list-type" in path else method for method, path in self.link.requests]
+        self.link.requests.clear()
+        return dict(collections.Counter(kinds))
+
+
+@pytest.fixture
+def bucket(s3_store, monkeypatch, tmp_path_factory):
+    link, environment, store = s3_store
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("scratch")))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    buckets._file_system.cache_clear()
+    link.fault = lambda method, path: None
+    return Bucket(link, store)

@@ -13,24 +13,27 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 KEY, SECRET = "tester", "not-a-real-secret"
+_BYTES_A_SECOND = 80e6
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
 
 
 class Link(ThreadingHTTPServer):
-    """`requests` has each one's method and path. `fault` is asked about each, and may give a status, or "cut"."""
+    """`requests` has each one's method and path. `fault` is asked about each, and may give a status, or "cut",
+    "flip", "unconditional" or "lost reply". `moved` counts the bytes that came down, and those that went up."""
 
     daemon_threads, request_queue_size = True, 256
 
     def __init__(self, port, delay):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.port, self.delay, self.requests, self.fault = port, delay, [], lambda method, path: None
+        self.moved, self.lock = [0, 0], threading.Lock()
 
     def handle_error(self, *_):
         """A client that is killed leaves in the middle of a reply."""
 
 
 class _Relay(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version, disable_nagle_algorithm, due = "HTTP/1.1", True, 0
 
     def setup(self):
         super().setup()
@@ -40,22 +43,40 @@ class _Relay(BaseHTTPRequestHandler):
         link, sent = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
         link.requests.append((self.command, self.path))
         time.sleep(link.delay)
+        self.pace(1, len(sent))
         fault = link.fault(self.command, self.path)
         if isinstance(fault, int):
-            status, headers, body = fault, [("Content-Length", len(_SLOW_DOWN))], _SLOW_DOWN
-            body = body if fault == 503 else body.replace(b"SlowDown", b"Internal").replace(b"reduce", b"ignore")
-        else:
-            self.store.request(self.command, self.path, sent, dict(self.headers))
-            reply = self.store.getresponse()
-            status, body = reply.status, reply.read()
-            headers = [pair for pair in reply.getheaders() if pair[0].lower() != "transfer-encoding"]
-            headers += [("Content-Length", len(body))] * (reply.getheader("Content-Length") is None)
+            body = _SLOW_DOWN.replace(b"SlowDown", b"Internal").replace(b"reduce", b"ignore")
+            return self.reply(fault, [("Content-Length", len(body))], [_SLOW_DOWN if fault == 503 else body])
+        if fault == "unconditional":
+            link.drop(self.path)
+        self.store.request(self.command, self.path, sent, dict(self.headers))
+        reply = self.store.getresponse()
+        headers = [pair for pair in reply.getheaders() if pair[0].lower() != "transfer-encoding"]
+        if not fault and reply.getheader("Content-Length"):
+            return self.reply(reply.status, headers, iter(lambda: reply.read(1 << 19), b""))
+        body, self.close_connection = bytearray(reply.read()), fault in ("cut", "lost reply")
+        headers += [("Content-Length", len(body))] * (reply.getheader("Content-Length") is None)
+        if fault == "flip":
+            body[len(body) // 2] ^= 1
+        if fault != "lost reply":
+            self.reply(reply.status, headers, [body[: len(body) // 2] if fault == "cut" else body])
+
+    def reply(self, status, headers, parts):
         self.send_response_only(status)
         for name, value in headers:
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if fault == "cut" else body * (self.command != "HEAD"))
-        self.close_connection = fault == "cut"
+        for part in parts:
+            self.pace(0, len(part))
+            self.wfile.write(part * (self.command != "HEAD"))
+
+    def pace(self, direction, size):
+        with self.server.lock:
+            self.server.moved[direction] += size
+        if self.server.delay and size:
+            self.due = max(self.due, time.monotonic() - 0.005) + size / _BYTES_A_SECOND
+            time.sleep(max(0, self.due - time.monotonic()))
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = relay
 
@@ -83,7 +104,9 @@ def s3_server(weed, delay=0.0):
     master, volume, filer, s3 = _ports(4)
     with tempfile.TemporaryDirectory() as folder:
         identity = {"name": KEY, "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-        Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
+        Path(folder, "s3.json").write_text(
+            json.dumps({"identities": [identity, {"name": "anonymous", "actions": ["Read:public"]}]})
+        )
         options = {
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",

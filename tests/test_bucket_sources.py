@@ -1,70 +1,22 @@
 """Folders and tables in a bucket give the pack that a local copy gives. The server is a real one."""
 
-import collections
 import gzip
 import os
 import socket
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import numpy as np
 import pyarrow
 import pytest
-import s3fs
 import soundfile
-from helpers import pack, program, run, run_json, save_image, update
+from helpers import pack, run, run_json, save_image, update
 from pyarrow import parquet
-from s3_link import KEY, SECRET, s3_server
+from s3_link import KEY, SECRET
 
 from h5press import H5pressError
-from h5press.storage import buckets
-
-
-@pytest.fixture(scope="module")
-def server():
-    with s3_server(program("weed")) as (link, environment):
-        store = s3fs.S3FileSystem(
-            key=KEY,
-            secret=SECRET,
-            endpoint_url=f"http://127.0.0.1:{link.port}",
-            use_listings_cache=False,
-            client_kwargs={"region_name": "us-east-1"},
-        )
-        store.mkdir("data")
-        yield link, environment, store
-
-
-class Bucket:
-    """A prefix of its own, which is filled past the link."""
-
-    def __init__(self, link, store):
-        self.link, self.store, self.url = link, store, f"s3://data/{uuid.uuid4().hex}"
-
-    def upload(self, folder):
-        files = {f"{self.url}/{path}": path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-        self.store.pipe(files)
-        self.link.requests.clear()
-        return f"{self.url}/{folder}"
-
-    def asked(self):
-        """The requests since the last look."""
-        kinds = ["list" if "list-type" in path else method for method, path in self.link.requests]
-        self.link.requests.clear()
-        return dict(collections.Counter(kinds))
-
-
-@pytest.fixture
-def bucket(server, monkeypatch):
-    link, environment, store = server
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    buckets._file_system.cache_clear()
-    link.fault = lambda method, path: None
-    return Bucket(link, store)
+from h5press.storage.remote import buckets
 
 
 @pytest.mark.parametrize("options", [{"num_workers": 0}, {"num_workers": 2, "split": {"val": 0.3}, "size": 4}])

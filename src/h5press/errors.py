@@ -27,6 +27,10 @@ class NewerFormatError(FileError):
     """A later release wrote it. That is no damage, and must not be repaired."""
 
 
+class LostRaceError(FileError):
+    """Another writer has published meanwhile."""
+
+
 class OutputExistsError(H5pressError, FileExistsError, ValueError):
     """The output is there already, and may not be replaced."""
 
@@ -95,6 +99,10 @@ def is_bucket_url(path: str) -> bool:
     return path.startswith(("s3://", "gs://", "az://"))
 
 
+def is_url(path: object) -> bool:
+    return str(path).startswith(("s3://", "gs://", "az://", "https://", "http://"))
+
+
 def refuse_secret_in(url: str) -> None:
     """No bucket has a colon in its name. The message leaves the URL out."""
     if re.match(r"(s3|gs|az)://[^/]*:|\w+://([^/]*:[^/]*@|.*[?&](sig|X-Amz-Signature|X-Goog-Signature)=)", url):
@@ -105,6 +113,7 @@ def refuse_url(path: object) -> None:
     """As a path, it would be a local folder with a colon in its name. `Path` leaves one of the slashes."""
     if found := re.match(r"([A-Za-z][A-Za-z0-9+.:-]+):/", str(path)):
         raise RecipeError(
-            f"A path that starts with {found[1]}:/ is a URL, and only `source` and `root` can be one: as text, "
-            "starting with s3://, gs:// or az://. For anything else, mount the bucket or copy the files."
+            f"A path that starts with {found[1]}:/ cannot be used here. A source, an output or a pack may be a URL: "
+            "as text, starting with s3://, gs:// or az://, or for reading a pack https://. For anything else, mount "
+            "the bucket or copy the files."
         )

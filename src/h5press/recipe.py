@@ -12,19 +12,18 @@ import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
-    ByteSize,
     ConfigDict,
     Field,
     NonNegativeInt,
     PositiveInt,
-    TypeAdapter,
     ValidationError,
     field_serializer,
     field_validator,
     model_validator,
 )
 
-from h5press.errors import RecipeError, is_bucket_url, refuse_secret_in, refuse_url
+from h5press.errors import RecipeError, is_bucket_url, is_url, refuse_secret_in, refuse_url
+from h5press.storage.cache import in_bytes
 from h5press.storage.index import Keep
 
 _MOST_RECIPE_BYTES = 4 << 20
@@ -49,10 +48,6 @@ def parse_duration(text: str) -> float | None:
     units = "s|secs?|seconds?|m|mins?|minutes?|h|hours?|d|days?|w|weeks?"
     found = re.fullmatch(rf"([0-9]+\.?[0-9]*|\.[0-9]+)\s*({units})?", text.strip().lower())
     return found and float(found[1]) * _SECONDS[(found[2] or "s")[0]]
-
-
-def _in_bytes(size: str) -> int:
-    return int(TypeAdapter(ByteSize).validate_python(re.sub(r"(?i)(?<=[kmgti])$", "b", size)))
 
 
 PathText = Annotated[str, BeforeValidator(_as_text)]
@@ -196,7 +191,7 @@ class Recipe(BaseModel):
     @classmethod
     def _check_size(cls, size: Any) -> Any:
         text = str(size).strip()
-        if size is not None and not (re.fullmatch(r"[0-9]*\.?[0-9]+ ?([kmgt]i?b?|b)?", text, re.I) and _in_bytes(text)):
+        if size is not None and not (re.fullmatch(r"[0-9]*\.?[0-9]+ ?([kmgt]i?b?|b)?", text, re.I) and in_bytes(text)):
             raise ValueError("it takes a number of bytes, or a size such as 128MB")
         if text.replace(".", "").isdecimal() and float(text) < 1000:
             raise ValueError(f"it counts bytes, so give so small a size its unit, as in {text}MB")
@@ -204,7 +199,7 @@ class Recipe(BaseModel):
 
     @property
     def shard_bytes(self) -> int | None:
-        return None if self.shard_size is None else _in_bytes(str(self.shard_size))
+        return None if self.shard_size is None else in_bytes(str(self.shard_size))
 
     @field_validator("keep", mode="before")
     @classmethod
@@ -228,6 +223,13 @@ class Recipe(BaseModel):
     def _refuse_secrets(cls, path: str | None) -> str | None:
         refuse_secret_in(path or "")
         return path
+
+    @field_validator("arrays")
+    @classmethod
+    def _refuse_secrets_in_arrays(cls, arrays: dict[str, str] | None) -> dict[str, str] | None:
+        for path in (arrays or {}).values():
+            refuse_secret_in(path)
+        return arrays
 
     @field_validator("split")
     @classmethod
@@ -312,14 +314,15 @@ def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     anchored = dict(options)
     for name in ("source", "output", "root", "classes", "transform", "batch_transform"):
         if isinstance(path := anchored.get(name), str):
-            is_remote = name in ("source", "root") and is_bucket_url(path) and not is_code(path)
+            is_allowed = {"source": is_url, "root": is_bucket_url, "output": is_bucket_url}.get(name)
+            is_remote = is_allowed and is_allowed(path) and not is_code(path)
             anchored[name] = path.rstrip("/") if is_remote else anchor(path)
     if str(options.get("output")).endswith("/"):  # which asks for a folder pack
         anchored["output"] = os.path.join(anchored["output"], "")
     if anchored.get("tokenizer") and os.path.exists(anchor(anchored["tokenizer"])):
         anchored["tokenizer"] = anchor(anchored["tokenizer"])
     if anchored.get("arrays"):
-        anchored["arrays"] = {name: anchor(path) for name, path in anchored["arrays"].items()}
+        anchored["arrays"] = {name: path if is_url(path) else anchor(path) for name, path in anchored["arrays"].items()}
     if anchored.get("depends_on"):
         anchored["depends_on"] = list(map(anchor, anchored["depends_on"]))
     return anchored

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from h5press.errors import RecipeError
+from h5press.format.folder.history import until_it_wins
 from h5press.packing import stages
 from h5press.packing.evaluate.steps import dtype_name
 from h5press.packing.job import Live, Summary
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from h5press.datasets.rows import HDFDataset
 
 
+@until_it_wins
 def run_stages(recipe: Recipe, live: Live, verbose: bool | int | None = None) -> Summary:
     with open_job(recipe, live, bars(verbose)) as job:
         plan = stages.plan(job)

@@ -77,7 +77,9 @@ def _describe_tree(file: FileRef) -> list[dict[str, Any]]:
                     [step.name or f"filter {step.code}" for step in filters_of(dataset)],
                 )
                 dtype = "text" if h5py.check_string_dtype(layout.dtype) else str(layout.dtype)
-                stored = {"chunks": dataset.chunks, "filters": filters, "bytes": dataset.id.get_storage_size()}
+                # The stored size of chunks is their sum, and in a bucket each 64 of them would take a request.
+                size = dataset.nbytes if file.is_remote and dataset.chunks else dataset.id.get_storage_size()
+                stored = {"chunks": dataset.chunks, "filters": filters, "bytes": size}
                 datasets.append({"name": f"/{key}", "dtype": dtype, "shape": layout.shape, **stored})
         except H5pressError as error:
             datasets.append({"name": f"/{key}", "error": str(error)})

@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from h5press.errors import FileError
+from h5press.errors import FileError, RecipeError
 from h5press.format.damage import find_damage
-from h5press.format.folder.history import commit, with_current
+from h5press.format.folder.history import commit, require_conditions, until_it_wins, with_current
 from h5press.format.opening import open_pack
 from h5press.storage.files import FileRef, StrPath, anchor_in, beside, kept_versions, pick_version, without_version
-from h5press.storage.index import REPAIR, VERSIONS, is_folder_pack, read_index
+from h5press.storage.index import REPAIR, VERSIONS, Index, is_folder_pack, read_index
 from h5press.storage.locks import locked
 from h5press.storage.publish import keep_version, kept_link, pin_marker, sync
+from h5press.storage.remote.urls import Place, Url, real_place
+from h5press.storage.scratch import folder_for
 
 
 @dataclass
@@ -28,11 +30,19 @@ class Version:
     pinned: bool
 
 
-def _describe(file: Path, shown: str, current: bool, pinned: bool) -> Version:
+def _describe(file: Place, shown: str, current: bool, pinned: bool) -> Version:
     try:
-        table = open_pack(file)
+        table = open_pack(str(file))
     except (FileError, FileNotFoundError):
-        return Version(shown, None, "unreadable", 0, file.stat().st_size if file.exists() else 0, current, pinned)
+        return Version(
+            shown,
+            None,
+            "unreadable",
+            0,
+            os.path.getsize(str(file)) if os.path.exists(str(file)) else 0,
+            current,
+            pinned,
+        )
     return Version(shown, table.digest, table.manifest["created"], table.length, table.stored_bytes, current, pinned)
 
 
@@ -40,7 +50,7 @@ class _Kept(NamedTuple):
     """`rank` counts from the version that was first published last."""
 
     version: Version
-    file: Path
+    file: Place
     rank: int
 
 
@@ -65,7 +75,7 @@ class _FileHistory:
         )
 
     def pin(self, chosen: _Kept, pinned: bool) -> None:
-        marker = pin_marker(keep_version(self.output) if chosen.version.current else chosen.file)
+        marker = pin_marker(keep_version(self.output) if chosen.version.current else Path(str(chosen.file)))
         if pinned:
             marker.touch()
         else:
@@ -75,14 +85,36 @@ class _FileHistory:
         keep_version(self.output)
         incoming = beside(self.output, "versions") / "incoming"
         incoming.unlink(missing_ok=True)
-        os.link(chosen.file, incoming)
+        os.link(str(chosen.file), incoming)
         os.replace(incoming, self.output)
         sync(self.output.parent)
 
 
+class _ObjectHistory:
+    """One file in a bucket has no earlier versions."""
+
+    def __init__(self, output: Url) -> None:
+        self.output, self.lock = output, anchor_in(folder_for(str(output)))
+
+    def kept(self) -> list[_Kept]:
+        return [_Kept(_describe(self.output, str(self.output), True, False), self.output, 0)]
+
+    def pin(self, *_: object) -> None:
+        raise RecipeError(f"{self.output} is one file, of which a bucket keeps no versions. Pack it as a folder.")
+
+    restore = pin
+
+
 class _FolderHistory:
-    def __init__(self, output: Path) -> None:
-        self.output, self.lock = output, anchor_in(output)
+    def __init__(self, output: Place) -> None:
+        self.output, self.lock = output, anchor_in(folder_for(str(output)) if isinstance(output, Url) else output)
+
+    def _commit(self, index: Index) -> Index:
+        if isinstance(self.output, Url):
+            if not self.output.can_be_listed:
+                raise RecipeError(f"{self.output} can only be read. Name the pack in its bucket.")
+            require_conditions(self.output)
+        return commit(self.output, index)
 
     def kept(self) -> list[_Kept]:
         self._index, found = read_index(self.output), []
@@ -95,21 +127,24 @@ class _FolderHistory:
     def pin(self, chosen: _Kept, pinned: bool) -> None:
         entries = list(self._index.versions)
         entries[chosen.rank] = entries[chosen.rank]._replace(pinned=pinned)
-        self._index = commit(self.output, self._index._replace(versions=tuple(entries)))
+        self._index = self._commit(self._index._replace(versions=tuple(entries)))
 
     def restore(self, chosen: _Kept) -> None:
-        commit(self.output, with_current(self._index, self._index.versions[chosen.rank]))
+        self._commit(with_current(self._index, self._index.versions[chosen.rank]))
 
 
-def _history(path: StrPath) -> _FileHistory | _FolderHistory:
-    output = Path(os.path.realpath(without_version(path)[0]))
+_History = _FileHistory | _ObjectHistory | _FolderHistory
+
+
+def _history(path: StrPath) -> _History:
+    output = real_place(without_version(path)[0])
     if is_folder_pack(output):
         return _FolderHistory(output)
-    FileRef.to(output)  # which says why it is no pack
-    return _FileHistory(output)
+    FileRef.to(str(output))  # which says why it is no pack
+    return _ObjectHistory(output) if isinstance(output, Url) else _FileHistory(output)
 
 
-def _current_first(history: _FileHistory | _FolderHistory) -> list[_Kept]:
+def _current_first(history: _History) -> list[_Kept]:
     return sorted(history.kept(), key=lambda kept: not kept.version.current)
 
 
@@ -122,6 +157,7 @@ def versions(path: StrPath) -> list[Version]:
     return [kept.version for kept in _current_first(_history(path))]
 
 
+@until_it_wins
 def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Version:
     """Saves a version, by default the current one, from pruning. `pinned=False` releases it."""
     history, version = _history(path), version or without_version(path)[1]
@@ -135,6 +171,7 @@ def pin(path: StrPath, version: str | None = None, pinned: bool = True) -> Versi
         return replace(chosen.version, pinned=pinned)
 
 
+@until_it_wins
 def rollback(path: StrPath, version: str | None = None) -> Version:
     """Makes a kept version current again, by default the one before. The version that it replaces is kept."""
     history, version = _history(path), version or without_version(path)[1]
@@ -147,7 +184,7 @@ def rollback(path: StrPath, version: str | None = None) -> Version:
             hint = "To go to a later one, give its digest." if kept else "Only updates keep versions."
             raise FileError(f"{path} has no earlier version. {hint}")
         chosen = _named([*kept, current], version, path) if version else older[0]
-        if damage := find_damage(open_pack(chosen.file)):
+        if damage := find_damage(open_pack(str(chosen.file))):
             short, cause = (chosen.version.digest or "")[:12], str(damage[0]).removesuffix(f" {REPAIR}")
             raise FileError(f"Version {short} of {path} is damaged, so nothing was changed: {cause}")
         if not chosen.version.current:

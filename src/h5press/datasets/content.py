@@ -3,11 +3,13 @@
 import os
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import filterfalse
 
 from xxhash import xxh3_128
 
 from h5press.datasets.joined import combined_digest
-from h5press.storage.files import FileRef, read_exactly
+from h5press.errors import is_url
+from h5press.storage.files import FileRef
 
 _MOST_HASHED_BYTES, _BLOCK_BYTES = 1 << 30, 1 << 20
 
@@ -22,7 +24,7 @@ class Content:
         self, files: Sequence[FileRef], versions: Sequence[str | None], parts: Iterable[str], borrowed: Sequence[str]
     ) -> None:
         self.versions, self.parts = list(versions), list(dict.fromkeys(parts))
-        self._files, self._borrowed = files, sorted(set(borrowed) - {file.path for file in files})
+        self._files, self._borrowed = files, sorted(filterfalse(is_url, set(borrowed) - {file.path for file in files}))
 
     @property
     def outline(self) -> str:
@@ -31,17 +33,22 @@ class Content:
 
     @cached_property
     def digest(self) -> str:
-        """Plain files are hashed. Where that would take long, their times of modification stand in for them."""
+        """Plain files are hashed. Where that would take long, their times of modification stand in for them.
+
+        An object counts by its ETag.
+        """
         if digest := combined_digest(self.versions):
             return digest
-        plain = [file for file, version in zip(self._files, self.versions) if version is None]
+        objects = [file.identity for file, version in zip(self._files, self.versions) if file.is_remote and not version]
+        plain = [file for file, version in zip(self._files, self.versions) if not (version or file.is_remote)]
         hasher, size = xxh3_128(str(self.versions).encode()), sum(file.identity.size for file in plain)
+        hasher.update(str(objects).encode() * bool(objects))
         for file in plain:
             is_small = size <= _MOST_HASHED_BYTES
             hasher.update(str((file.identity.size, is_small or file.identity.mtime_ns)).encode())
             for start in range(0, file.identity.size if is_small else 0, _BLOCK_BYTES):
                 count = min(_BLOCK_BYTES, file.identity.size - start)
-                hasher.update(read_exactly(file.check().raw.descriptor, start, count, file.path).data)
+                hasher.update(file.check().raw.pread(count, start))
         hasher.update(str([(found.st_size, found.st_mtime_ns) for found in map(os.stat, self._borrowed)]).encode())
         return hasher.hexdigest()
 

@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, cast
 
 from h5press.errors import DataError
 from h5press.format.readable import Direct, Readable
-from h5press.format.runs import Runs, flatten, whole_runs
+from h5press.format.runs import Runs, end_to_end, flatten, whole_runs
 from h5press.format.schema import Column, Schema
 from h5press.format.table import Table
 from h5press.format.types import NULL, TypeConflictError, unify
@@ -56,6 +57,18 @@ class Joined:
         self.columns, self.read = self.rows.schema.columns, self.rows.read
         is_direct = isinstance(self.rows, Direct) and all(isinstance(table, Direct) for table in tables)
         self.direct = cast(Direct, self.rows) if is_direct else None
+
+    @property
+    def is_remote(self) -> bool:
+        return any(table.file.is_remote for table in self.tables)
+
+    @property
+    def row_bytes(self) -> float:
+        return sum(table.schema.nbytes for table in self.tables) / max(1, self.length)
+
+    @cached_property
+    def runs(self) -> Runs:
+        return self.rows if isinstance(self.rows, Runs) else end_to_end([self.rows], self.rows.schema)
 
     @property
     def attrs(self) -> dict[str, Any]:

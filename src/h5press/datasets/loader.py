@@ -10,7 +10,9 @@ import torch.distributed
 from torch.utils.data import BatchSampler, DataLoader, Dataset, get_worker_info
 
 from h5press.datasets.content import Content
+from h5press.datasets.fetching import Remote, fetched_ahead
 from h5press.datasets.handover import for_the_pipe, on_threads
+from h5press.datasets.lanes import LaneOrder, Lanes
 from h5press.datasets.order import Permutation, Steps, TokenBudget, bucket
 from h5press.datasets.requests import BatchRequest, Reply
 from h5press.errors import DataError, RecipeError
@@ -81,9 +83,10 @@ def refuse_own_items(dataset: Any, ours: type[Any]) -> None:
 class _Plan(NamedTuple):
     """An epoch's order, the steps that are left of it, and the number of them in all."""
 
-    order: Permutation | Array | None
+    order: Permutation | LaneOrder | Array | None
     steps: Steps
     whole: int
+    blocks: LaneOrder | None
 
 
 class Loader(DataLoader[Any]):
@@ -113,6 +116,7 @@ class Loader(DataLoader[Any]):
         max_tokens: int | None = None,
         only_copies: bool = False,
         even: bool = False,
+        remote: Remote | None = None,
         **options: Any,
     ) -> None:
         if any(size is not None and size < 1 for size in (batch_size, max_tokens)):
@@ -132,6 +136,7 @@ class Loader(DataLoader[Any]):
         self._length = len(dataset)  # type: ignore[arg-type]
         bucketing = None if lengths is None else [self._batch_size, max_tokens, drop_last]
         self._content, self._even = content, even or shuffle
+        self._remote, self._lanes = remote, Lanes.of(self._length, remote.row_bytes) if remote and shuffle else None
         self._budget = (
             TokenBudget(lengths, self._batch_size, max_tokens)
             if lengths is not None and max_tokens and shuffle
@@ -158,7 +163,7 @@ class Loader(DataLoader[Any]):
         self._rank, self._ranks = torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
         asked = group if has_seed else None
         everyone: list[Any] = [None] * torch.distributed.get_world_size(asked)
-        mine = {"digest": self._content.outline, **self._fixed, "batch_size": self._batch_size}
+        mine = {"digest": self._content.outline, **self._fixed, "batch_size": self._batch_size, "lanes": self._lanes}
         torch.distributed.all_gather_object(everyone, (self._seed, mine), asked)
         self._seed, first = everyone[0]
         for rank, (_, theirs) in enumerate(everyone):
@@ -178,10 +183,11 @@ class Loader(DataLoader[Any]):
             self.set_epoch(self._requests.named_epoch)
         if self._epoch_used:
             self.set_epoch(self._epoch + 1)
-        key = self._seed, self._epoch, self._start
+        key = self._seed, self._epoch, self._start, self._lanes
         if self._planned is None or self._planned[0] != key:
-            shuffled = Permutation(self._length, key[:2]) if self._shuffle else None
-            order: Permutation | Array | None = shuffled
+            blocks = self._lanes and LaneOrder(self._length, self._lanes, key[:2])
+            shuffled = (blocks or Permutation(self._length, key[:2])) if self._shuffle else None
+            order: Permutation | LaneOrder | Array | None = shuffled
             ends: int | Array = self._batch_size or 1
             length = self._length
             if self._lengths is not None:
@@ -197,7 +203,7 @@ class Loader(DataLoader[Any]):
             steps = partial(
                 Steps, length=length, ends=ends, ranks=self._ranks, even=self._even, drop_last=self._drop_last
             )
-            self._planned = key, _Plan(order, steps(self._start), steps(0).count(self._rank))
+            self._planned = key, _Plan(order, steps(self._start), steps(0).count(self._rank), blocks)
         return self._planned[1]
 
     def __len__(self) -> int:
@@ -206,11 +212,12 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The epoch is fixed at the first batch. The position counts what the caller has been given."""
-        order, steps, _ = self._plan()
-        epoch, self._epoch_used = self._epoch, True
-        self._requests.current = (
-            BatchRequest(rows, *self._collation, self._seed, epoch) for rows in steps.batches(self._rank, order)
-        )
+        order, steps, _, blocks = self._plan()
+        epoch, self._epoch_used, batches = self._epoch, True, steps.batches(self._rank, order)
+        if self._remote:
+            owns_blocks = blocks and (order is blocks or self._ranks == 1)  # bucketed batches go to any rank
+            batches = fetched_ahead(batches, self._remote, blocks.widener() if blocks and owns_blocks else None)
+        self._requests.current = (BatchRequest(rows, *self._collation, self._seed, epoch) for rows in batches)
         for done, batch in enumerate(self._batches(), 1):
             self._position = steps.position_after(done)
             yield batch
@@ -239,10 +246,14 @@ class Loader(DataLoader[Any]):
     def state_dict(self) -> dict[str, Any]:
         """The same on all ranks that have taken the same number of steps."""
         content = {"digest": self._content.digest, "versions": self._content.versions, "parts": self._content.parts}
-        return {**content, **self._fixed, "seed": self._seed, "epoch": self._epoch, "position": self._position}
+        place = {"seed": self._seed, "epoch": self._epoch, "position": self._position}
+        return {**content, **self._fixed, **place, "lanes": self._lanes and list(self._lanes)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The number of ranks and workers may have changed, and without bucketing so may the batch size."""
+        """The number of ranks and workers may have changed, and without bucketing so may the batch size.
+
+        The state says which kind of shuffle goes on, so one that was saved on a URL also fits a local copy.
+        """
         if state["digest"] != self._content.digest:
             advice = Content.advice(state.get("versions", [state["digest"]]))
             raise DataError(f"The state was saved on other data than this loader reads. {advice}")
@@ -251,5 +262,6 @@ class Loader(DataLoader[Any]):
         for name in (name for name, value in self._fixed.items() if state[name] != value):
             raise DataError(f"The state was saved with {name} {state[name]}, and this loader has {self._fixed[name]}.")
         self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False
+        self._lanes = Lanes(*state["lanes"]) if state.get("lanes") else None
         self._start = self._position = state["position"]
         self._requests.named_epoch = None

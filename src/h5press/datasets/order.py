@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from h5press.datasets.lanes import LaneOrder
 from h5press.errors import DataError
 from h5press.storage.files import Array
 
@@ -132,12 +133,26 @@ class Steps:
     def position_after(self, steps: int) -> int:
         return self._edge(min(steps * self._ranks, self._count))
 
-    def batches(self, rank: int, order: Permutation | Array | None) -> Iterator[Array]:
+    def _shares(self, rank: int) -> Iterator[tuple[int, int, int, int]]:
+        for step in range(self.count(rank)):
+            batch = (step * self._ranks + rank) % self._count
+            first = batch - batch % self._ranks
+            yield (
+                self._edge(first),
+                self._edge(min(first + self._ranks, self._count)),
+                self._edge(batch),
+                self._edge(batch + 1),
+            )
+
+    def batches(self, rank: int, order: Permutation | LaneOrder | Array | None) -> Iterator[Array]:
+        if isinstance(order, LaneOrder) and self._ranks > 1:
+            yield from order.deal(self._shares(rank))
+            return
         block, first, length = np.zeros(0, np.int64), 0, self._tail[-1]
         for step in range(self.count(rank)):
             batch = (step * self._ranks + rank) % self._count
             start, stop = self._edge(batch), self._edge(batch + 1)
-            if not isinstance(order, Permutation):
+            if not isinstance(order, Permutation | LaneOrder):
                 yield np.arange(start, stop) if order is None else order[start:stop]
                 continue
             if start < first or stop > first + len(block):

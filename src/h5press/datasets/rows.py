@@ -4,6 +4,7 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, Literal, Self
 
@@ -14,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 from h5press.datasets.batches import Batches
 from h5press.datasets.casting import CASTS, Cast
 from h5press.datasets.content import Content
+from h5press.datasets.fetching import Remote
 from h5press.datasets.joined import Joined
 from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
 from h5press.datasets.requests import BatchRequest
@@ -21,6 +23,7 @@ from h5press.datasets.torch_internals import Collated, goes_straight_to_default_
 from h5press.datasets.torchwrench import TorchwrenchMembers
 from h5press.datasets.view import View, ViewOptions
 from h5press.errors import FileError, RecipeError
+from h5press.format.damage import check_unless_hashed
 from h5press.format.folder.history import remove_folder_pack
 from h5press.format.foreign import ForeignTable
 from h5press.format.opening import open_table
@@ -30,6 +33,7 @@ from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
 from h5press.storage.index import pack_path
 from h5press.storage.locate import Versions, expand_paths, open_files, split_path
+from h5press.storage.remote.urls import place
 from h5press.storage.selection import in_bounds, listed_rows
 
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
@@ -65,7 +69,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     ) -> None:
         if cast not in CASTS or decode not in ("tensor", "pil"):
             raise RecipeError(f"`cast` is one of {', '.join(CASTS)}, and `decode` is tensor or pil.")
-        files = [split_path(found) for found in expand_paths(path)]
+        files = [split_path(found, may_name_column=False) for found in expand_paths(path)]
         if not files:
             raise RecipeError("HDFDataset needs at least one file.")
         self._held = open_files([file for file, _ in files], version)
@@ -75,6 +79,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         )
         self._rows: range | Array | None = None
         self._closed = False
+        for table in self._view.joined.tables if any(ref.is_remote for ref in self._held) else ():
+            check_unless_hashed(table)
         if split is not None:
             self._rows = self._view.rows_of_split(_names(split))
         if open_hdf:
@@ -105,10 +111,11 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         self._closed, self._held = True, []
         vars(self).pop("_view", None)
         vars(self).pop("_batches", None)
-        for path, identity, _ in self._files if remove_file else ():
-            path = pack_path(path)
-            if os.path.exists(path) and FileRef.to(path).identity == identity:  # never a later version
-                (remove_folder_pack if os.path.isdir(path) else os.remove)(path)
+        for file, identity, _ in self._files if remove_file else ():
+            path = pack_path(file)
+            with suppress(FileNotFoundError):
+                if (current := FileRef.to(path)).identity == identity and current.path == file:  # never a later version
+                    remove_folder_pack(path) if path != file else place(path).unlink()
 
     def __enter__(self) -> Self:
         return self.open()
@@ -291,6 +298,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         integers named `labels`, else zero. `bucket` names a column by whose length rows are grouped, and `max_tokens`
         sizes each batch to that many padded values. The other options are those of `Loader`.
         """
+        for table in self._view.joined.tables:
+            check_unless_hashed(table)
         batches, lengths = self._batches, None
         batches.check_pad(pad or {})
         if bucket is not None or max_tokens is not None:
@@ -307,7 +316,11 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         refuse_own_items(self, HDFDataset)
         options |= {"pad": pad, "lengths": lengths, "max_tokens": max_tokens}
         only_copies = bool(options.get("num_workers")) and batches.only_copies
-        return Loader(self, content, selection, batch_size, shuffle, only_copies=only_copies, **options)
+        remote = Remote(self._view.joined.row_bytes, self._fetch) if self._view.joined.is_remote else None
+        return Loader(self, content, selection, batch_size, shuffle, only_copies=only_copies, remote=remote, **options)
+
+    def _fetch(self, positions: Array) -> None:
+        self._view.fetch(np.asarray(self._through_selection(positions)))
 
     def as_source(self) -> Source | None:
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""

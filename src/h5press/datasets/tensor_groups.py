@@ -22,7 +22,7 @@ from h5press.format.table import Table
 from h5press.format.types import BFLOAT16_TAG, storage_dtype
 from h5press.format.values import as_tensor, tensor_view
 from h5press.storage.arrays import StoredArray, open_arrays
-from h5press.storage.files import Array, FileRef, StrPath, hdf5_errors
+from h5press.storage.files import Array, FileRef, RawFile, StrPath, hdf5_errors
 from h5press.storage.index import is_folder_pack
 from h5press.storage.locate import Versions, expand_paths, natural_key, open_files, refuse_shards
 from h5press.storage.publish import publish, writing_hdf5
@@ -196,7 +196,7 @@ def _strides(shape: tuple[int, ...]) -> list[int]:
 
 def _copy(array: StoredArray | Array, target: Array) -> None:
     if isinstance(array, StoredArray) and array.layout.offset is not None and array.dtype.isnative:
-        opened = array.file.open()
-        if os.preadv(opened.raw.descriptor, [target.data], array.layout.offset) == len(target):
+        raw = array.file.open().raw
+        if isinstance(raw, RawFile) and os.preadv(raw.descriptor, [target.data], array.layout.offset) == len(target):
             return
     target.view(array.dtype.newbyteorder("="))[:] = np.asarray(array).reshape(-1)

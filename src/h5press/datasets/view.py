@@ -93,13 +93,17 @@ class View:
         below = [leaf for leaf in self.joined.columns if leaf.startswith(f"{name}/")]
         return below if below and name not in self.joined.columns else [self.column(str(name)).name]
 
+    def _owner(self, name: str) -> str:
+        return name if name in self.joined.columns else self._shapes_of.get(name) or self.lengths_of[name]
+
+    def fetch(self, rows: Array) -> None:
+        if len(rows):
+            self.joined.runs.fetch(list(dict.fromkeys(map(self._owner, self.names))), rows)
+
     def _cells(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         if not self._is_derived and all(map(self.joined.columns.__contains__, names)):
             return self.joined.read(names, rows)
-        owners = [
-            name if name in self.joined.columns else self._shapes_of.get(name) or self.lengths_of[name]
-            for name in names
-        ]
+        owners = list(map(self._owner, names))
         unique = list(dict.fromkeys(owners))
         stored = dict(zip(unique, self.joined.read(unique, rows)))
         return [self._derive(name, owner, stored[owner]) for name, owner in zip(names, owners)]

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Dataset
 
 from h5press.datasets.content import Content
+from h5press.datasets.fetching import Remote
 from h5press.datasets.joined import Joined, combined_digest
 from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
 from h5press.datasets.requests import BatchRequest, Reply
@@ -16,6 +17,7 @@ from h5press.datasets.tensor_groups import hdf5_files, member_arrays, members
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.view import View, ViewOptions
 from h5press.errors import DataError, RecipeError
+from h5press.format.damage import check_unless_hashed
 from h5press.format.folder.version import FolderPack
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack
@@ -24,9 +26,11 @@ from h5press.format.table import Pack, Table
 from h5press.recipe import suggest
 from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array, FileRef, StrPath
+from h5press.storage.hashes import expand
 from h5press.storage.joined_arrays import JoinedArrays
 from h5press.storage.locate import Versions
 from h5press.storage.selection import listed_rows
+from h5press.storage.threads import overlap
 
 
 class _Tokens(NamedTuple):
@@ -55,16 +59,22 @@ def _tokens_in(file: FileRef, name: str, split: str | None) -> _Tokens:
     if not is_ours or not column.type.is_number or "int" not in column.type.dtype or has_placeholders:
         found = column.label if is_ours else "padded rows"
         raise DataError(f"{table.path}: column {name!r} holds {found}, not tokens. Pack text with `tokenizer`.")
+    check_unless_hashed(table)
     wanted = whole_runs([table])
     if split:
         rows = View(Joined([table]), ViewOptions()).rows_of_split((split,))
         wanted = np.c_[np.zeros_like(rows), rows, np.ones_like(rows)]
     parts, runs = flatten([table], wanted)
     packs = cast(list[Pack], parts)
-    stretches = np.c_[runs[:, :2], runs[:, 1] + runs[:, 2]]
-    for pack, own in zip(packs, grouped(runs[:, 0])):
-        stretches[own, 1:] = pack.offsets_at(name, stretches[own, 1:].reshape(-1)).reshape(-1, 2)
-    return _Tokens([pack.array(pack.schema.columns[name], "values") for pack in packs], stretches, table)
+    found = np.c_[runs[:, :2], runs[:, 1] + runs[:, 2]]
+
+    def locate(visit: tuple[Pack, Array]) -> StoredArray:
+        pack, own = visit
+        array = pack.array(pack.schema.columns[name], "values")
+        found[own, 1:] = pack.offsets_at(name, found[own, 1:].reshape(-1)).reshape(-1, 2)
+        return array
+
+    return _Tokens(overlap(locate, list(zip(packs, grouped(runs[:, 0]))), file.is_remote), found, table)
 
 
 class WindowDataset(Dataset[dict[str, torch.Tensor]]):
@@ -99,11 +109,13 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
                 raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
         # Each stretch has its array, where it starts there, and where it starts in the stream.
         firsts = np.cumsum([0, *(len(tokens.arrays) for tokens in found)])
-        stretches = np.concatenate([tokens.stretches + np.array([at, 0, 0]) for at, tokens in zip(firsts, found)])
-        owners, self._starts, stops = stretches[stretches[:, 1] < stretches[:, 2]].T.copy()
+        wanted = np.concatenate([tokens.stretches + np.array([at, 0, 0]) for at, tokens in zip(firsts, found)])
+        owners, self._starts, stops = wanted[wanted[:, 1] < wanted[:, 2]].T.copy()
         used, self._owners = np.unique(owners, return_inverse=True)
         self._arrays = JoinedArrays([arrays[number] for number in used])
         self._only_copies = all(arrays[number].layout.offset is not None for number in used)
+        remote = [arrays[number].dtype.itemsize for number in used if arrays[number].file.is_remote]
+        self._remote_bytes = max(remote, default=0) * self.stride
         self._edges = np.r_[0, np.cumsum(stops - self._starts)]
         self.token_count = int(self._edges[-1])
         if self.token_count <= window_size:
@@ -133,6 +145,15 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
                 tokens[row, done : done + count] = self._arrays.flat(self._owners[stretch], first, first + count)
                 stretch, done = stretch + 1, done + count
         return tokens
+
+    def _fetch(self, windows: Array) -> None:
+        """Each window is cut where its stretches end."""
+        starts, stops = windows * self.stride, windows * self.stride + self.window_size + 1
+        first = self._edges.searchsorted(starts, "right") - 1
+        at = expand(first, counts := self._edges.searchsorted(stops) - first)
+        low, high = (np.repeat(found, counts).clip(self._edges[at], self._edges[at + 1]) for found in (starts, stops))
+        shifts = self._starts[at] - self._edges[at]
+        self._arrays.fetch(self._owners[at], low + shifts, high + shifts)
 
     def _batch(self, windows: Array) -> dict[str, torch.Tensor]:
         tokens = self._tokens(windows)
@@ -164,5 +185,6 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
             batch_size,
             shuffle,
             only_copies=self._only_copies,
+            remote=Remote(self._remote_bytes, self._fetch) if self._remote_bytes else None,
             **options,
         )

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import stat
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -15,7 +16,9 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.dependencies.files import Touched, hash_files, stamp_files
 from h5press.sources.base import shown_path
-from h5press.storage.index import new_name
+from h5press.storage.index import Index, is_live, name_under
+from h5press.storage.remote.urls import Place, Url, remove
+from h5press.storage.scratch import here
 
 Mark = list[int]
 """A file's stamp and the hash of its content. Either is 0 where it is not known, and 0 matches nothing."""
@@ -152,20 +155,27 @@ def _is_as_marked(path: str, mark: Mark, touched: Touched) -> bool:
 class Journal:
     """What the processes of a run have used. Each writes its part before the rows, so a resumed run has it too."""
 
-    def __init__(self, folder: Path, rule: str) -> None:
-        self._folder, self._rule = folder, rule
+    def __init__(self, folder: Place, rule: str, index: Index) -> None:
+        self._folder, self._rule, self._index = folder, rule, index
+        self._ignored: set[Place] = set()
 
     def write(self, uses: Uses) -> None:
         if uses != Uses():
-            (self._folder / f"{self._rule}-{new_name()}.uses").write_text(json.dumps(vars(uses)))
+            name = f"{name_under(self._index.number)}-{self._rule}-{time.time_ns():020}.uses"
+            folder = here(self._folder) if isinstance(self._folder, Path) else self._folder
+            (folder / name).write_bytes(json.dumps(vars(uses)).encode())
 
     def read(self) -> Uses:
-        uses = Uses()
-        for path in sorted(self._folder.glob(f"{self._rule}-*.uses"), key=lambda path: path.stat().st_mtime_ns):
+        uses, found = Uses(), set[Place](self._folder.glob(f"*-{self._rule}-*.uses")) - self._ignored
+        for path in sorted(found, key=lambda path: path.name.rpartition("-")[2]):
             with suppress(ValueError):  # cut short, so its rows were not written
-                uses.add(Uses(**json.loads(path.read_bytes())))
+                if is_live(path.name, self._index):
+                    uses.add(Uses(**json.loads(path.read_bytes())))
         return uses
 
     def clear(self) -> None:
-        for path in self._folder.glob("*.uses"):
-            path.unlink()
+        """In a bucket, what is there may belong to a run that is still going."""
+        if isinstance(self._folder, Url):
+            self._ignored.update(self._folder.glob("*.uses"))
+        else:
+            remove(list(self._folder.glob("*.uses")))

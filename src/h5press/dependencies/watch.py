@@ -21,6 +21,7 @@ from h5press.dependencies.uses import (
     mark_variable,
 )
 from h5press.sources.code import is_project_file
+from h5press.storage import cache
 from h5press.storage.files import beside
 
 SEVERAL: tuple[type, ...] = (GeneratorType, map, filter, type(iter([])))
@@ -33,7 +34,7 @@ CHECK_SPACING = 20
 
 def is_no_input(path: str, output: str) -> bool:
     """Libraries count by their versions."""
-    is_ours = path == output or path.startswith((str(beside(output, "")), f"{output}/"))
+    is_ours = path == output or path.startswith((str(beside(output, "")), f"{output}/")) or cache.holds(path)
     is_the_systems = path.startswith(("/proc/", "/sys/", "/dev/")) and not path.startswith("/dev/shm/")
     return is_ours or is_the_systems or not is_project_file(path)
 

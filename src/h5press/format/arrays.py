@@ -7,14 +7,17 @@ from typing import Any, cast
 import numpy as np
 
 from h5press.errors import RecipeError
+from h5press.format.block_hashes import hashes_of
 from h5press.format.folder.version import FolderPack, Shard, is_version
 from h5press.format.opening import open_table
+from h5press.format.readable import Readable, Rows
 from h5press.format.schema import Column
 from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array, FileRef, OpenFile, StrPath
 from h5press.storage.locate import Layout, dataset_keys, only_key, split_path
 from h5press.storage.readers import Reader
 from h5press.storage.selection import Wanted, as_slice
+from h5press.storage.threads import overlap
 
 
 def _array_columns(pack: FolderPack) -> dict[str, Column]:
@@ -47,7 +50,9 @@ class _RunsReader(Reader):
         box = [as_slice(part) if isinstance(part, range) else slice(part[0], part[-1] + 1) for part in others]
         block = np.empty([len(part) for part in wanted], self.dtype)
         rows = rows if isinstance(rows, range) and rows.step == 1 else np.asarray(rows)
-        for part, place, local in self.pack.visits(rows):
+
+        def read(visit: tuple[Readable, slice | Array, Rows]) -> None:
+            part, place, local = visit
             stored = part.schema.columns[name]
             if stored.shape is None:
                 found = part.read([name], local)[0].values.reshape(-1, *self.shape[1:])[(slice(None), *box)]
@@ -57,6 +62,8 @@ class _RunsReader(Reader):
             for axis, listed in enumerate(others, 1):
                 found = found if isinstance(listed, range) else found.take(listed - listed[0], axis)
             block[place] = found
+
+        overlap(read, list(self.pack.visits(rows)), self.pack.is_remote)
         return block
 
 
@@ -71,10 +78,10 @@ class LazyArray(StoredArray):
 
     def __init__(self, path: StrPath | FileRef, key: str | None = None, *, version: str | None = None) -> None:
         if not isinstance(path, FileRef):
-            file, inside = split_path(path)
+            file, inside = split_path(path, key is None)
             path, key = FileRef.to(file, version), "/".join(filter(None, (inside, key))) or None
         key = only_key(path, array_keys(path)) if key is None else key
-        self._version, self._is_in_runs = path, False
+        self._version, self._is_in_runs, self.hashes_of = path, False, hashes_of
         if not is_version(path):
             super().__init__(path, key)
             return

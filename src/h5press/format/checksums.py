@@ -7,13 +7,14 @@ from typing import NamedTuple
 from xxhash import xxh3_128, xxh3_128_hexdigest
 
 from h5press.errors import FileError
+from h5press.format.block_hashes import SEGMENT_BYTES, BlockHashes
 from h5press.format.schema import Column, Schema
 from h5press.format.statistics import Tally, has_range, tally
 from h5press.format.streams import StreamReader, Stretch
 from h5press.format.table import Pack
 from h5press.storage.files import Array
+from h5press.storage.hashes import BLOCK_BYTES, hash_blocks
 
-SEGMENT_BYTES = 4 << 20
 _ROLES = ("present", "offsets", "shapes", "values")
 
 Checksums = dict[str, dict[str, list[str]]]
@@ -34,15 +35,15 @@ def digest_of(schema: Schema, checksums: Checksums, form: bytes = b"h5press 1") 
 class SegmentHasher:
     """For a stream whose bytes come in order, in blocks of any size."""
 
-    def __init__(self) -> None:
-        self._hasher, self._size = xxh3_128(), 0
+    def __init__(self, segment_bytes: int = SEGMENT_BYTES) -> None:
+        self._hasher, self._size, self._most = xxh3_128(), 0, segment_bytes
         self._whole: list[str] = []
 
     def add(self, data: Array) -> None:
         while len(data):
-            head, data = data[: SEGMENT_BYTES - self._size], data[SEGMENT_BYTES - self._size :]
+            head, data = data[: self._most - self._size], data[self._most - self._size :]
             self._hasher.update(head.data)
-            self._size = (self._size + len(head)) % SEGMENT_BYTES
+            self._size = (self._size + len(head)) % self._most
             if not self._size:
                 self._whole.append(self._hasher.hexdigest())
                 self._hasher.reset()
@@ -51,12 +52,21 @@ class SegmentHasher:
         return [*self._whole, self._hasher.hexdigest()] if self._size else self._whole
 
 
+class BlockHasher(SegmentHasher):
+    def __init__(self) -> None:
+        super().__init__(BLOCK_BYTES)
+
+    def numbers(self) -> list[int]:
+        return [int(found[16:], 16) for found in self.hashes()]
+
+
 class Segment(NamedTuple):
     column: str
     role: str
     start: int
     hash: str
     tally: Tally | None
+    blocks: list[int]
 
 
 def read_segments(source: Pack | StreamReader, stretch: Stretch) -> list[Segment]:
@@ -72,7 +82,8 @@ def read_segments(source: Pack | StreamReader, stretch: Stretch) -> list[Segment
             hasher.update(data[: stop - first].data)
         if is_own:
             counted = _tally(source, column, edge, data) if role == "values" and has_range(column) else None
-            segments.append(Segment(name, role, edge, xxh3_128_hexdigest(data.data), counted))
+            blocks = hash_blocks(data.data) if isinstance(source, Pack) else []
+            segments.append(Segment(name, role, edge, xxh3_128_hexdigest(data.data), counted, blocks))
     if expected and hasher.hexdigest() != expected:
         raise unlike_written(f"column {name!r}, bytes {start:,} to {stop:,} of its {role}")
     return segments
@@ -100,3 +111,10 @@ def collect(schema: Schema, segments: Iterable[Segment]) -> tuple[Checksums, Tal
         if segment.tally:
             tallies[segment.column].append(segment.tally)
     return checksums, tallies
+
+
+def collect_blocks(segments: Iterable[Segment]) -> BlockHashes:
+    blocks: BlockHashes = {}
+    for segment in sorted(segments, key=lambda segment: segment.start):
+        blocks.setdefault((segment.column, segment.role), []).extend(segment.blocks)
+    return blocks

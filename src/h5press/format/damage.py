@@ -1,14 +1,16 @@
 """The search for damage in a pack."""
 
+import logging
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128
 
 from h5press.errors import DataError, FileError
-from h5press.format.checksums import SEGMENT_BYTES, Checksums, SegmentHasher, digest_of
+from h5press.format.block_hashes import SEGMENT_BYTES, hashes_of
+from h5press.format.checksums import Checksums, SegmentHasher, digest_of
 from h5press.format.folder.digest import recomputed_digest
 from h5press.format.folder.large_cells import has_large_cells
 from h5press.format.folder.version import FolderPack, Shard
@@ -17,8 +19,11 @@ from h5press.format.records import read_record, record_names
 from h5press.format.schema import Column
 from h5press.format.table import Pack, Table
 from h5press.storage.index import REPAIR
-from h5press.storage.threads import spread
+from h5press.storage.remote.pages import pages
+from h5press.storage.threads import overlap, spread
+from h5press.storage.unchecked import is_trusted, trust
 
+log = logging.getLogger("h5press")
 _CACHED_BYTES = 512 << 10  # read and hashed while still in the core's own cache
 
 
@@ -37,6 +42,9 @@ class Damage(NamedTuple):
 
 def find_damage(table: Table) -> list[Damage]:
     """Reads the whole pack. A damaged shard is marked, so that the next update repairs it."""
+    if table.file.is_remote:  # it is the bucket that is asked about, and not the cache
+        for file in (table.file.path, *(shard.path for shard in getattr(table, "shards", ()))):
+            pages.forget(file)
     if not isinstance(table, FolderPack):
         return _file_damage(table)
     damage = []
@@ -71,7 +79,34 @@ def check_records(table: Table) -> None:
         read_record(table.file, name)
 
 
+def check_unless_hashed(table: Table) -> None:
+    """Some packs cannot be checked block by block: padded ones, compressed ones without the record `blocks`, and those
+    with filters that only h5py runs. They are read whole, once on each machine."""
+    packs: Sequence[Table] = table.shards if isinstance(table, FolderPack) else [table]
+    if not table.manifest or _is_hashed(packs[0]):
+        return
+    for pack in (pack for pack in packs if not is_trusted(pack.file.identity, pack.path)):
+        log.info(f"Checking all of {pack.path}, once on this machine.")
+        if damage := _file_damage(pack):
+            raise FileError(f"{pack.path} is damaged: {str(damage[0]).rstrip('.')}. {REPAIR}")
+
+
+def _is_hashed(table: Table) -> bool:
+    if not isinstance(table, Pack):
+        return False
+    arrays = (table.array(column, "values") for column in table.schema.columns.values() if column.size)
+    chunked = (array for array in arrays if array.layout.offset is None)
+    return all(a.layout.chunks and (found := hashes_of(a.file, a.key)) and not found.size for a in chunked)
+
+
 def _file_damage(table: Table, unread: Collection[str] = ()) -> list[Damage]:
+    damage = _read_for_damage(table, unread)
+    if not damage and not unread:
+        trust(table.file.identity, table.path)
+    return damage
+
+
+def _read_for_damage(table: Table, unread: Collection[str]) -> list[Damage]:
     try:
         check_records(table)
         stored = table.json_record("checksums")
@@ -89,7 +124,8 @@ def _file_damage(table: Table, unread: Collection[str] = ()) -> list[Damage]:
         for number in range(-(-stream.nbytes // SEGMENT_BYTES))
     ]
     is_large = sum(c.streams[role].nbytes for c, role, number in segments if not number) > _CACHED_BYTES
-    causes = spread(lambda segment: _check_segment(table, *segment, stored), segments, is_large)
+    share = overlap if table.file.is_remote else spread
+    causes = share(lambda segment: _check_segment(table, *segment, stored), segments, is_large or table.file.is_remote)
     bad = [(*segment, cause) for segment, cause in zip(segments, causes) if cause]
     unindexed = {column.name for column, role, _, _ in bad if role == "offsets"}
     return _merged(
@@ -104,6 +140,8 @@ def _check_segment(pack: Pack, column: Column, role: str, number: int, stored: C
         step = _CACHED_BYTES if pack.array(column, role).layout.offset is not None else SEGMENT_BYTES
         for position in range(start, stop, step):
             hasher.update(pack.stream_bytes(column, role, position, min(position + step, stop)).data)
+    except ConnectionError:
+        raise
     except OSError as error:
         return str(error)
     return None if hasher.hexdigest() == stored[column.name][role][number] else f"the {role} fail their checksum"
@@ -143,6 +181,8 @@ def _check_padded(table: Table, column: Column, stored: Checksums) -> Iterator[D
             for role, hasher in hashers.items():
                 hasher.add(Column.stream_bytes(role, cells, rows.start, element))
             element += len(cells.values)
+    except ConnectionError:
+        raise
     except (OSError, DataError) as error:
         yield Damage(column.name, 0, column.length, str(error))
         return

@@ -9,7 +9,7 @@ from typing import Any
 from h5press.format.readable import Direct, Readable
 from h5press.format.schema import Column
 from h5press.format.table import Pack
-from h5press.storage.contiguous import ContiguousReader
+from h5press.storage.contiguous import CheckingReader, ContiguousReader
 
 # A larger row is read with one system call, which on a cold cache beats a page fault for each 4 KiB.
 _MOST_MAPPED_BYTES = 16 << 10
@@ -21,7 +21,25 @@ def _is_plain_numbers(column: Column) -> bool:
 
 def value_getter(pack: Pack, column: Column) -> Callable[[int], Any] | None:
     """From a row to its value."""
-    readers = [pack.array(column, role).reader(pack.file.open()) for role in column.streams]
+    readers: list[Any] = [pack.array(column, role).reader(pack.file.open()) for role in column.streams]
+    get = _mapped_getter(pack, column, readers)
+    if get is None or not any(isinstance(reader, CheckingReader) for reader in readers):
+        return get
+    check_values, *others = (r.check_range if isinstance(r, CheckingReader) else lambda *_: None for r in readers)
+    offset, width = readers[-1].random_view.item, readers[0].row_size
+
+    def checking(row: int) -> Any:
+        if others:
+            others[0](row, row + 2)
+            check_values(offset(row), offset(row + 1))
+        else:
+            check_values(row * width, (row + 1) * width)
+        return get(row)
+
+    return checking
+
+
+def _mapped_getter(pack: Pack, column: Column, readers: list[Any]) -> Callable[[int], Any] | None:
     values, leaf = readers[0], column.type.leaf
     is_mapped = all(isinstance(reader, ContiguousReader) for reader in readers)
     if column.missing or column.whole or not is_mapped or not isinstance(values, ContiguousReader):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +10,10 @@ from h5press.format.readable import Outline
 from h5press.format.schema import Column
 from h5press.format.table import Pack
 from h5press.storage.chunked import ChunkedReader
-from h5press.storage.contiguous import Prefetcher
 from h5press.storage.files import Array
-from h5press.storage.maps import JoinedMap
-from h5press.storage.threads import spread
+from h5press.storage.memory import Memory
+from h5press.storage.remote.pages import Arrival, pages, wait_for
+from h5press.storage.threads import overlap, spread
 
 
 class Located(NamedTuple):
@@ -26,27 +25,27 @@ class Located(NamedTuple):
 
 
 class Gatherer:
-    """One column of packs that share a map. A pack is opened when a row of it is first asked for.
+    """One column of packs that share a memory. A pack is opened when a row of it is first asked for.
 
     The packs may differ in having offsets, shapes and a mask. A stream that one lacks is at address 0, and reads as
     zeros.
     """
 
-    def __init__(self, packs: Sequence[Pack], memory: JoinedMap, column: Column) -> None:
-        self._packs, self._memory, self._column, self._prefetcher = packs, memory, column, Prefetcher(memory)
+    def __init__(self, packs: Sequence[Pack], memory: Memory, column: Column) -> None:
+        self._packs, self._memory, self._column = packs, memory, column
         self._at = {role: np.zeros(len(packs), np.int64) for role in ("values", "offsets", "shapes", "present")}
         self._sizes, self._fixed_lengths = np.zeros(len(packs), np.uint64), np.zeros(len(packs), np.int64)
         self._fixed_shapes = np.zeros((len(packs), column.type.ndim), np.int64)
         self._chunked: dict[int, ChunkedReader] = {}
         self._is_ready = np.zeros(len(packs), bool)
-        self._has_all = self._has_fixed = self._has_ragged = False
+        self._has_all = self._has_fixed = self.is_ragged = False
         self._itemsize, self._longest = column.type.storage.itemsize, math.prod(column.max_shape)
         self._is_possible = self._longest > 0
 
     def prepare(self, owners: Array) -> bool:
         """False if the column needs converting, or only h5py can read it."""
         if self._is_possible and not self._has_all and not (ready := self._is_ready.take(owners)).all():
-            if not all(map(self._add, np.unique(owners[~ready]).tolist())):
+            if not all(overlap(self._add, np.unique(owners[~ready]).tolist(), self._memory.is_remote)):
                 self._is_possible = False  # and never True again, whatever another thread finds
             self._has_all = bool(self._is_ready.all())
         return self._is_possible
@@ -57,15 +56,14 @@ class Gatherer:
         if stored.type != self._column.type or stored.whole:
             return False
         for role, stream in stored.streams.items():
-            offset = pack.array(stored, role).layout.offset if stream.nbytes else 0
-            if offset is not None:
-                self._at[role][number] = self._memory.starts[number] + offset
+            address = self._memory.address_of(number, pack.array(stored, role)) if stream.nbytes else 0
+            if address is not None:
+                self._at[role][number] = address
             elif role != "values" or not self._add_chunked(number, pack, stored):
                 return False
-        self._memory.add(number, pack.file)
         self._sizes[number] = stored.size
         if stored.shape is None:
-            self._has_ragged = True
+            self.is_ragged = True
         else:
             self._has_fixed = True
             self._fixed_shapes[number], self._fixed_lengths[number] = stored.shape, math.prod(stored.shape)
@@ -74,25 +72,52 @@ class Gatherer:
 
     def _add_chunked(self, number: int, pack: Pack, stored: Column) -> bool:
         """The addresses of its values then count from their start."""
-        reader, whole = pack.array(stored, "values").reader(pack.file.open()), self._column.size * self._itemsize
-        found = isinstance(reader, ChunkedReader) and reader.reading_by(partial(self._memory.read, number), whole)
+        found = self._memory.chunk_reader(number, pack.array(stored, "values"), self._column.size * self._itemsize)
         if found:
             self._chunked[number] = found
         return bool(found)
 
     def _pieces(self, owners: Array, starts: Array, stops: Array) -> list[Any]:
-        data, chunked = self._memory.bytes.data, self._chunked
-        if not chunked:
-            if self._prefetcher.due():
-                self._prefetcher.prepare(starts, stops)
-            return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
+        if not (chunked := self._chunked):
+            return self._memory.pieces(starts, stops)
+        if self._memory.is_remote:
+            wait_for(self._request(owners, starts, stops))
 
         def piece(row: tuple[int, int, int]) -> Any:
             owner, start, stop = row
-            return chunked[owner].piece(start, stop) if owner in chunked else data[start:stop]
+            if owner in chunked:
+                return chunked[owner].piece(start, stop)
+            return self._memory.pieces(np.array([start]), np.array([stop]))[0]
 
         is_slow = next(iter(chunked.values())).is_worth_threads
         return spread(piece, list(zip(owners.tolist(), starts.tolist(), stops.tolist())), is_slow)
+
+    def _request(self, owners: Array, starts: Array, stops: Array) -> set[Arrival]:
+        arrivals, is_plain = set[Arrival](), stops > starts
+        for owner in self._chunked.keys() & set(owners.tolist()) if self._chunked else ():
+            arrivals |= self._chunked[owner].request(starts[own := owners == owner], stops[own])
+            is_plain &= ~own
+        return arrivals | pages.request(starts[is_plain], stops[is_plain])
+
+    def request_index(self, located: Located) -> set[Arrival]:
+        """Starts fetching all that these rows have but their values."""
+        arrivals, shape_bytes = set[Arrival](), 8 * self._column.type.ndim
+        for role, step, width in (("offsets", 8, 16), ("shapes", shape_bytes, shape_bytes), ("present", 1, 1)):
+            if self._at[role].any():
+                starts = ((at := self._at[role].take(located.owners)) + located.local * step)[at > 0]
+                arrivals |= pages.request(starts, starts + width)
+        return arrivals
+
+    def request_values(self, located: Located) -> set[Arrival]:
+        """Of a ragged column, this waits for the index."""
+        if not self.is_ragged:
+            widths = self._fixed_lengths.take(located.owners) * self._itemsize
+            starts = self._at["values"].take(located.owners) + located.local * widths
+        elif extents := self._extents(located):
+            starts, widths = extents[0], extents[1] * self._itemsize
+        else:
+            return set()
+        return self._request(located.owners, starts, starts + widths)
 
     def _entries(self, role: str, located: Located, step: int, width: int) -> Array:
         at = self._at[role].take(located.owners)
@@ -119,7 +144,7 @@ class Gatherer:
     def block(self, located: Located) -> Array | None:
         """Of a column of one shape."""
         width = self._longest * self._itemsize
-        if not self._has_ragged:
+        if not self.is_ragged:
             addresses = self._at["values"].take(located.owners) + located.local * width
         elif (extents := self._extents(located)) and (extents[1] == self._longest).all():
             addresses = extents[0]
@@ -129,9 +154,7 @@ class Gatherer:
         if self._chunked:
             joined = bytearray().join(self._pieces(located.owners, addresses, addresses + width))
             return np.ndarray(shape, self._column.type.storage, joined)
-        if self._prefetcher.due():
-            self._prefetcher.prepare(addresses, addresses + width)
-        return np.ndarray(shape, self._column.type.storage, self._memory.take(addresses, width))
+        return np.ndarray(shape, self._column.type.storage, self._memory.values(addresses, width))
 
     def buffers(self, located: Located) -> tuple[list[Any], Array] | None:
         """Of a ragged column: each row's bytes, which the caller must copy, and the shapes."""

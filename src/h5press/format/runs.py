@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from h5press.errors import DataError
+from h5press.errors import DataError, is_url
 from h5press.format.cells import Cells
 from h5press.format.encode import CellError, convert
 from h5press.format.gather import Gatherer, Located
@@ -14,8 +14,11 @@ from h5press.format.readable import Direct, Outline, Readable, Rows, positions
 from h5press.format.schema import Column, Schema
 from h5press.format.table import Pack
 from h5press.storage.files import Array, pool_capacity
+from h5press.storage.hashes import expand
 from h5press.storage.maps import JoinedMap
-from h5press.storage.threads import spread
+from h5press.storage.memory import Memory, shared_map
+from h5press.storage.remote.pages import wait_for
+from h5press.storage.threads import overlap, spread
 
 _LOOKUP_BITS = 18
 _LONG_RUN = 64  # shorter ones are quicker to gather than to read one by one
@@ -35,12 +38,6 @@ class ConversionError(DataError):
 def whole_runs(parts: Sequence[Readable]) -> Array:
     """The parts, end to end."""
     return np.array([(number, 0, part.length) for number, part in enumerate(parts)], np.int64).reshape(-1, 3)
-
-
-def expand(starts: Array, counts: Array) -> Array:
-    """The ranges that start there, end to end."""
-    found: Array = np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-    return found
 
 
 def grouped(numbers: Array) -> list[Array]:
@@ -116,21 +113,41 @@ class Runs(Direct):
         return self
 
     def vouch(self, located: Located) -> None:
-        if self._is_mapped and self._memory:
-            self._memory.check(located.owners)
+        if self._is_mapped and self._map:
+            self._map.check(located.owners)
 
     @cached_property
-    def _memory(self) -> JoinedMap | None:
-        sizes = [part.stored_bytes for part in self.parts if isinstance(part, Pack)]
-        return JoinedMap.of(sizes) if len(sizes) == len(self.parts) else None
+    def _packs(self) -> list[Pack] | None:
+        packs = [part for part in self.parts if isinstance(part, Pack)]
+        return packs if len(packs) == len(self.parts) else None
+
+    @cached_property
+    def _map(self) -> JoinedMap | None:
+        packs = self._packs
+        return shared_map([pack.path for pack in packs], [pack.stored_bytes for pack in packs]) if packs else None
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(is_url(part.path) for part in self.parts)
 
     def _gatherer(self, column: Column, located: Located) -> Gatherer | None:
         if (gatherer := self._gatherers.get(column.name)) is None:
-            if self._memory is None:
+            if not self._packs or not (self._map or all(is_url(part.path) for part in self.parts)):
                 return None
-            made, self._is_mapped = Gatherer(cast(list[Pack], self.parts), self._memory, column), True
+            made, self._is_mapped = Gatherer(self._packs, Memory(self._map), column), True
             gatherer = self._gatherers.setdefault(column.name, made)
         return gatherer if len(located.rows) and gatherer.prepare(located.owners) else None
+
+    def fetch(self, names: Sequence[str], rows: Array) -> None:
+        """Brings these columns of the rows from a bucket, with all their requests under way together."""
+        located = self.locate(rows)
+        found = {name: self._gatherer(self.schema.columns[name], located) for name in names}
+        gatherers = sorted(filter(None, found.values()), key=lambda gatherer: gatherer.is_ragged)
+        arrivals = [arrival for gatherer in gatherers for arrival in gatherer.request_index(located)]
+        arrivals += [arrival for gatherer in gatherers for arrival in gatherer.request_values(located)]
+        for name in (name for name, gatherer in found.items() if gatherer is None):
+            self._read_parts(self.schema.columns[name], rows)
+        wait_for(arrivals)
 
     def taker(self, column: Column) -> Callable[[Located], Array]:
         return partial(self._take, column)
@@ -194,7 +211,8 @@ class Runs(Direct):
     def _read_parts(self, column: Column, rows: Rows) -> Cells:
         visits = list(self.visits(rows))
         is_slow = len(rows) * column.size * column.type.storage.itemsize > (12 << 10) * len(visits) * self.length
-        found = spread(lambda visit: self._converted(column, rows, *visit), visits, is_slow)
+        share, is_shared = (overlap, True) if self.is_remote else (spread, is_slow)
+        found = share(lambda visit: self._converted(column, rows, *visit), visits, is_shared)
         shapes = column.shape or (0,) * column.type.ndim
         cells = Cells.join(found or [Cells(column.type, 0, np.empty(0, column.type.storage), shapes)])
         if visits[1:] and not isinstance(visits[0][1], slice):
@@ -210,16 +228,18 @@ class Runs(Direct):
             raise ConversionError(message, column.name, int(positions(rows)[place][error.row]), error.cause) from None
 
     def outline(self, name: str, rows: Rows) -> Outline:
-        column, found = self.schema.columns[name], list[tuple[slice | Array, Outline]]()
+        column = self.schema.columns[name]
         if column.shape is not None and not column.missing:
             return Outline(column.shape)
-        for part, place, local in self.visits(rows):
-            stored = part.schema.columns[name].type
+
+        def of_part(visit: tuple[Readable, slice | Array, Rows]) -> tuple[slice | Array, Outline]:
+            (part, place, local), stored = visit, visit[0].schema.columns[name].type
             if stored == column.type or (stored.is_number and column.type.is_number) or not column.type.ndim:
-                found.append((place, part.outline(name, local)))
-            else:
-                cells = self._converted(column, rows, part, place, local)
-                found.append((place, Outline(cells.shapes, cells.present)))
+                return place, part.outline(name, local)
+            cells = self._converted(column, rows, *visit)
+            return place, Outline(cells.shapes, cells.present)
+
+        found = overlap(of_part, list(self.visits(rows)), self.is_remote)
         alike = {one.shapes if isinstance(one.shapes, tuple) else None for _, one in found}
         shape = () if not column.type.ndim else alike.pop() if len(alike) == 1 else None
         shapes = np.empty((len(rows) * (shape is None), column.type.ndim), np.int64)
@@ -232,7 +252,8 @@ class Runs(Direct):
         return Outline(shapes if shape is None else shape, present)
 
     def decoded_shapes(self, name: str) -> Array:
-        found = [(place, part.decoded_shapes(name)[local]) for part, place, local in self.by_part(range(self.length))]
+        visits = list(self.by_part(range(self.length)))
+        found = overlap(lambda visit: (visit[1], visit[0].decoded_shapes(name)[visit[2]]), visits, self.is_remote)
         ndim = max(self.schema.columns[name].type.ndim, *(shapes.shape[1] for _, shapes in found))
         joined = np.zeros((self.length, ndim), np.int64)
         for place, shapes in found:

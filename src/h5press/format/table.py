@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from h5press.format.block_hashes import hashes_of
 from h5press.format.cells import Cells
 from h5press.format.readable import Direct, Outline, Readable, Rows
 from h5press.format.records import LEDGER, read_record
@@ -80,6 +81,7 @@ class Pack(Table, Direct):
             (array,) = open_arrays(self.file, [stream.path])
             if (array.shape, array.dtype, array.file) != (stream.shape, stream.dtype, self.file):
                 raise self.damaged(column, f"/{stream.path} does not match the schema")
+            array.hashes_of = hashes_of if self.manifest else None
             reader = array.reader(self.file.open())
             if isinstance(reader, ChunkedReader) and not reader.complete:
                 raise self.damaged(column, "some chunks are missing")
@@ -91,7 +93,7 @@ class Pack(Table, Direct):
 
     def stream_bytes(self, column: Column, role: str, start: int, stop: int) -> Array:
         width, opened = column.streams[role].dtype.itemsize, self.file.open()
-        return self._reader(opened, column, role).flat(start // width, stop // width).view(np.uint8)
+        return self._reader(opened, column, role).in_passing(start // width, stop // width).view(np.uint8)
 
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         opened = self.file.check()
@@ -180,6 +182,8 @@ class Pack(Table, Direct):
         column = self.schema.columns[name]
         if column.shape is not None:
             return rows * math.prod(column.shape)
+        if np.isin(rows, (0, column.length)).all():
+            return np.where(rows, column.size, 0)
         offsets = self.array(column, "offsets").read(lambda reader: reader.take(rows))
         if offsets.view(np.uint64).max() > column.size:
             raise self.damaged(column, "its offsets are out of order")

@@ -8,19 +8,20 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 from h5press.dependencies.files import Touched
-from h5press.errors import CancelledError, FileError
+from h5press.errors import CancelledError, FileError, RecipeError
 from h5press.format.folder.history import sweep
 from h5press.format.folder.version import FolderPack
 from h5press.format.table import Table
+from h5press.format.writing.shards import Shelf
 from h5press.format.writing.skeleton import Style
-from h5press.packing.checkpoint import heads_in
+from h5press.packing.checkpoint import Checkpoint, heads_in
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.packing.progress import Observer, Progress
 from h5press.packing.workers.cluster import Cluster, open_cluster
@@ -29,8 +30,10 @@ from h5press.packing.workers.pool import Workers
 from h5press.recipe import Recipe
 from h5press.sources.base import Source, shown_path
 from h5press.storage.files import anchor_in, beside
-from h5press.storage.index import SHARDS, Index, Keep, is_folder_pack, new_name
+from h5press.storage.index import SHARDS, Index, Keep, is_folder_pack, is_live, new_name
 from h5press.storage.publish import WriteBehind
+from h5press.storage.remote.urls import Place, Url, real_place, remove
+from h5press.storage.scratch import folder_for
 from h5press.storage.threads import core_count
 
 T = TypeVar("T")
@@ -72,16 +75,24 @@ class Summary:
 
 
 class Job:
-    """Once `summary` is set there is nothing left to do, and the remaining stages pass."""
+    """Once `summary` is set there is nothing left to do, and the remaining stages pass.
+
+    `local` is the output, or for a URL the path at which its work is done on this machine.
+    """
 
     def __init__(self, recipe: Recipe, live: Live | None, observers: list[Observer], stack: ExitStack) -> None:
         assert recipe.output is not None
         self.recipe, self.live, self.stack = recipe, live, stack
-        self.output = Path(os.path.realpath(recipe.output))
-        self.is_folder = bool(recipe.output.endswith("/") or recipe.shard_size or self.output.is_dir())
-        self.anchor = anchor_in(self.output) if self.is_folder else self.output
+        self.output = output = real_place(recipe.output)
+        is_folder = not output.is_one_file if isinstance(output, Url) else output.is_dir()
+        self.is_folder = bool(recipe.output.endswith("/") or recipe.shard_size or is_folder)
+        self.local = folder_for(str(output)) / "output" if isinstance(output, Url) else output
+        self.anchor = anchor_in(self.local) if self.is_folder else self.local
         self.work = beside(self.anchor, "work")
-        self.shard_folder = (self.output if self.is_folder else self.work) / SHARDS
+        self.bucket = output if self.is_folder and isinstance(output, Url) else None
+        """A folder pack's URL. The checkpoint is kept there, so that any machine can carry on."""
+        self.head_folder: Place = self.bucket / self.work.name if self.bucket else self.work
+        self.shard_folder: Place = (self.output if self.is_folder else self.work) / SHARDS
         self.keep = recipe.retention(self.is_folder)
         self.name = new_name()
         self.handle = Handle(self.work / f"run-{self.name}")
@@ -91,6 +102,7 @@ class Job:
         self.previous: Table | None = None
         self.index = Index()
         """Of a folder pack, as it was when the run began."""
+        self.committed: Index | None = None
         self.needs_repair = self.has_damaged_rows = False
         self.save_work: Callable[[], None] = lambda: None
         """Saves the finished rows that are still in memory."""
@@ -107,6 +119,20 @@ class Job:
     @property
     def code_folder(self) -> str:
         return os.path.dirname(self.recipe.file) if self.recipe.file else os.getcwd()
+
+    @property
+    def base_folder(self) -> Path:
+        """The paths that a pack records start here, so that it holds no absolute one."""
+        return self.output.parent if isinstance(self.output, Path) else Path(os.path.realpath(self.code_folder))
+
+    @property
+    def shelf(self) -> Shelf:
+        return Shelf(self.shard_folder, self.handle.folder, self.index.number)
+
+    def passing_checkpoint(self, is_on_cluster: bool) -> Checkpoint:
+        """For rows that are only looked at."""
+        folder = self.handle.folder
+        return Checkpoint(folder, self.shelf if self.bucket and is_on_cluster else Shelf(folder, folder))
 
     @property
     def source(self) -> Source:
@@ -145,9 +171,22 @@ class Job:
     def workers(self) -> Workers:
         # A flow's process has threads, and a fork would copy the locks that they hold.
         may_fork = self.live is not None and not self.recipe.devices
-        workers = Workers(self.handle, self.recipe.num_workers, may_fork, self.check_cancelled, self.cluster)
+        workers = Workers(
+            self.handle,
+            self.recipe.num_workers,
+            may_fork,
+            self.check_cancelled,
+            self.cluster,
+            sends_files=bool(self.bucket),
+        )
         self.stack.callback(workers.stop)
         return workers
+
+    @cached_property
+    def file_workers(self) -> Workers:
+        """Those that can see a file in the work folder."""
+        is_unseen = self.bucket and self.cluster
+        return Workers(self.handle, core_count(), False, self.check_cancelled) if is_unseen else self.workers
 
     @cached_property
     def device_workers(self) -> list[tuple[str, Workers]]:
@@ -207,25 +246,36 @@ class Job:
         return self.summary
 
     def has_checkpoint(self) -> bool:
-        return not self.state and bool(heads_in(self.work))
+        with suppress(OSError, RecipeError):  # the bucket may be out of reach
+            return not self.state and bool(heads_in(self.head_folder, self.index))
+        return False
 
     def sweep(self) -> None:
         """Deletes the shards that neither a version nor the checkpoint needs."""
-        spared = {path.stem for path in heads_in(self.work)}
         try:
+            if self.bucket:
+                return self._sweep_bucket(self.bucket)
+            spared = {path.stem for path in heads_in(self.work, self.index)}
             if self.is_folder:
                 return sweep(self.output, spared)
-            for path in self.shard_folder.glob("*"):
-                if path.name not in spared:
-                    path.unlink()
+            remove([path for path in self.shard_folder.glob("*") if path.name not in spared])
         except FileError:
             pass  # what is needed cannot be told until the pack has been repaired
-        except OSError as error:
+        except (OSError, RecipeError) as error:
             self.warn([f"Files that are no longer needed could not be deleted: {error}"])
+
+    def _sweep_bucket(self, folder: Url) -> None:
+        """Only a commit shows that no earlier run can publish its files any more."""
+        if self.committed:
+            later = self.committed._replace(number=1 << 32)
+            remove([path for path in self.head_folder.glob("*") if not is_live(path.name, later)])
+            sweep(folder)
 
     def aftermath(self) -> str:
         """What a failure leaves behind."""
-        state = f"{self.output.name} is unchanged." if self.has_output else f"{self.output.name} was not written."
+        is_there = self.previous or self.index.number or (isinstance(self.output, Path) and self.has_output)
+        is_new = not is_there and (isinstance(self.output, Path) or self.is_folder)
+        state = f"{self.output.name} was not written." if is_new else f"{self.output.name} is unchanged."
         if not self.has_checkpoint():
             return state
         how = "with --resume (resume=True), if the source is unchanged," if self.needs_resume_option else "again"
@@ -257,9 +307,7 @@ def timed(job: Job, name: str) -> Iterator[None]:
             job.workers.stop()  # a task that is still running would write into the file of a retry
         if not isinstance(error, OSError) or error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
-        raise FileError(
-            f"The disk is full: there is no room for {job.output} ({error.strerror}). Make room."
-        ) from error
+        raise FileError(f"The disk is full: there is no room for {job.local} ({error.strerror}). Make room.") from error
     finally:
         job.progress.close()
         job.seconds[name] = round(time.perf_counter() - began, 4)

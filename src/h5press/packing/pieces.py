@@ -9,10 +9,10 @@ import numpy as np
 from h5press.format.cells import Cells
 from h5press.format.encode import concatenate
 from h5press.format.readable import InMemory, Readable, Rows, positions
-from h5press.format.runs import expand
 from h5press.format.structure import Structure
 from h5press.format.types import EMPTY, ValueType
 from h5press.storage.files import Array
+from h5press.storage.hashes import expand, stretches
 
 Seen = dict[str, dict[ValueType, int]]
 """For each column, the types that its values had, each with an input that gave one."""
@@ -27,10 +27,7 @@ class Skipped(NamedTuple):
 
 
 def ranges_of(inputs: Rows) -> list[tuple[int, int]]:
-    if isinstance(inputs, range):
-        return [(inputs.start, inputs.stop)]
-    breaks = np.flatnonzero(np.diff(inputs) != 1)
-    return list(zip(inputs[np.r_[0, breaks + 1]].tolist(), (inputs[np.r_[breaks, -1]] + 1).tolist()))
+    return [(inputs.start, inputs.stop)] if isinstance(inputs, range) else stretches(inputs)
 
 
 def join_inputs(parts: Sequence[Rows]) -> Rows:

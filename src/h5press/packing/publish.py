@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import cast
 
 from h5press.errors import DataError, FileError
+from h5press.format.block_hashes import blocks_record
 from h5press.format.damage import find_damage
 from h5press.format.folder import history
 from h5press.format.folder.version import Shard, version_records
@@ -19,7 +20,7 @@ from h5press.format.writing.skeleton import column_options, h5py_options, new_fi
 from h5press.packing.checks.draft import Checked
 from h5press.packing.job import Job
 from h5press.packing.plan import preparation
-from h5press.storage.index import VERSIONS, Entry, last_number, read_index
+from h5press.storage.index import SHARDS, VERSIONS, Entry, Index, last_number, read_index
 from h5press.storage.publish import (
     NO_LINKS,
     hold_for_readers,
@@ -30,6 +31,9 @@ from h5press.storage.publish import (
     sync,
     writing_hdf5,
 )
+from h5press.storage.remote.buckets import upload
+from h5press.storage.remote.urls import Url
+from h5press.storage.unchecked import trust
 
 
 def _reopen(job: Job, path: Path, records: dict[str, bytes]) -> Table:
@@ -47,14 +51,22 @@ def publish_file(job: Job, checked: Checked, draft: Pack) -> int:
     records = {"checksums": to_json(checked.verified.checksums), **checked.records, **sizes}
     path = _pad(job, draft) if job.recipe.layout == "padded" else Path(draft.path)
     with writing_hdf5(path, "r+", libver=("v108", "latest" if job.recipe.file_kwds else "v108")) as file:
+        if job.recipe.layout != "padded":
+            records["blocks"] = blocks_record(file, draft.schema, checked.verified.blocks)
         write_metadata(file, checked.manifest, records)
     table = _reopen(job, path, records)
+    trust(table.file.identity, str(path))
     if isinstance(table, Pack):
         for column in table.schema.columns.values():
             for role in column.streams:
                 table.array(column, role)
     elif damage := find_damage(table):
         raise DataError(f"The padded layout does not give back what went in: {damage[0]}. Drop layout='padded'.")
+    size = table.stored_bytes
+    del table  # or it would count as a reader
+    if isinstance(job.output, Url):
+        upload(str(path), str(job.output))
+        return size
     try:
         if any(job.keep):
             (keep_version if job.previous else hold_for_readers)(job.output)
@@ -62,8 +74,6 @@ def publish_file(job: Job, checked: Checked, draft: Pack) -> int:
         if error.errno not in NO_LINKS:
             raise
         job.note("The previous version is not kept, because this file system has no hard links.")
-    size = table.stored_bytes
-    del table  # or it would count as a reader
     publish(path, job.output)
     prune(job)
     return size
@@ -81,28 +91,44 @@ def _pad(job: Job, draft: Pack) -> Path:
 
 def publish_folder(job: Job, checked: Checked, rows: Runs) -> int:
     """Returns the version's size. Its file is named after the run, so a second try knows if the first has won."""
-    path, shards = job.output / VERSIONS / f"{job.name}.h5", cast(list[Shard], rows.parts)
-    if last_number(job.output) == job.index.number or read_index(job.output).current != path.name:
+    name, shards = f"{job.index.number:08x}{job.name[8:]}.h5", cast(list[Shard], rows.parts)
+    path = (job.handle.folder if job.bucket else job.local / VERSIONS) / name
+    if last_number(job.output) == job.index.number or read_index(job.output).current != name:
         records = {**checked.records, **version_records(rows, shards)}
         path.unlink(missing_ok=True)
         with writing_hdf5(path, "w", **FILE_OPTIONS) as file:
             file.create_group(RESERVED, track_order=True)
             write_metadata(file, checked.manifest, records)
         _reopen(job, path, records)
-        published = {shard.name for shard in getattr(job.previous, "shards", ())}
-        for new in (path, *(Path(shard.path) for shard in shards if shard.name not in published)):
-            make_read_only(new)
-            sync(new)
-        for folder in (job.shard_folder, job.output, *[job.output.parent] * (not job.index.number)):
-            sync(folder)
-        index = history.with_current(job.index, Entry(path.name, checked.verified.digest))
-        history.commit(job.output, history.pruned(job.output, index, job.keep))
-    return open_pack(path).stored_bytes
+        if job.bucket:
+            upload(str(path), str(job.bucket / VERSIONS / name))
+        else:
+            _make_lasting(job, path, shards)
+        _commit(
+            job,
+            history.pruned(job.output, history.with_current(job.index, Entry(name, checked.verified.digest)), job.keep),
+        )
+    return path.stat().st_size + sum(shard.stored_bytes for shard in shards)
 
 
-def prune(job: Job) -> None:
+def _make_lasting(job: Job, version: Path, shards: list[Shard]) -> None:
+    published = {shard.name for shard in getattr(job.previous, "shards", ())}
+    for new in (version, *(Path(shard.path) for shard in shards if shard.name not in published)):
+        make_read_only(new)
+        sync(new)
+    sync(job.local / SHARDS)
+    for folder in (job.local, *[job.local.parent] * (not job.index.number)):
+        sync(folder)
+
+
+def _commit(job: Job, index: Index) -> None:
+    job.committed = history.commit(job.output, index._replace(swept=index.number + 1) if job.bucket else index)
+
+
+def prune(job: Job, has_left_files: bool = False) -> None:
     """Also when nothing is published, since versions grow old. A folder's files go when the job sweeps."""
     if not job.is_folder:
-        prune_versions(job.output, job.keep if job.previous else None)
-    elif (index := history.pruned(job.output, job.index, job.keep)) != job.index:
-        history.commit(job.output, index)
+        if isinstance(job.output, Path):
+            prune_versions(job.output, job.keep if job.previous else None)
+    elif (index := history.pruned(job.output, job.index, job.keep)) != job.index or (job.bucket and has_left_files):
+        _commit(job, index)

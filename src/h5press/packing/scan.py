@@ -1,7 +1,6 @@
 """Evaluates the inputs that the plan has left, and puts all rows in order."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -129,8 +128,8 @@ class _Scan:
         (hoard.saved.append if piece.is_saved else hoard.add)(piece)
         for saved in hoard.saved[self._synced :]:
             if isinstance(saved.table, Shard) and saved.table.storage:
-                job.write_behind.add(Path(saved.table.path))
-            elif isinstance(saved.table, Shard) and saved is piece:
+                job.write_behind.add(saved.table.path)
+            elif isinstance(saved.table, Shard) and saved is piece and not job.bucket:
                 # Rows that needed workers leave the disk time to write them. Their memory can then serve for the copy.
                 let_go(saved.table.path)
         self._synced = len(hoard.saved)

@@ -3,7 +3,7 @@
 import copy
 from dataclasses import dataclass
 
-from h5press.format.checksums import collect, digest_of
+from h5press.format.checksums import collect, collect_blocks, digest_of
 from h5press.format.folder.digest import folder_digest, small_stretches
 from h5press.format.runs import Runs
 from h5press.format.streams import Stretch
@@ -91,16 +91,16 @@ def checksum(job: Job, filled: Filled) -> Verified:
     scanned, rows, schema = filled.layout.scanned, filled.rows, filled.rows.schema
     if isinstance(rows, Pack):
         segments = read_back(job, rows, filled.receipts)
-        checksums, tallies = collect(schema, segments)
+        (checksums, tallies), blocks = collect(schema, segments), collect_blocks(segments)
         if not job.is_folder:
-            return Verified(scanned, rows, digest_of(schema, checksums), checksums, tallies)
-        rows = adopt_as_shard(job, rows, checksums)
+            return Verified(scanned, rows, digest_of(schema, checksums), checksums, tallies, blocks)
+        rows = adopt_as_shard(job, rows, checksums, blocks)
     else:
         streams = copy.copy(filled.layout.streams)
         streams.rows = rows
         segments = read_back(job, streams, small_stretches(schema))
     digest, tallies = folder_digest(rows, segments)
-    return Verified(scanned, rows, digest, {}, tallies)
+    return Verified(scanned, rows, digest, {}, tallies, {})
 
 
 @stage("check")
@@ -130,6 +130,6 @@ def attributes(job: Job, checked: Checked | None) -> Summary:
 
 def _leave_as_it_is(job: Job, scanned: Scanned, published: Array | None) -> None:
     assert job.previous is not None
-    publish.prune(job)
+    publish.prune(job, has_left_files=not scanned.is_previous)
     job.touched.save(published)
     job.finish(job.previous.length, job.previous.digest, job.previous.stored_bytes, **scanned.counts())

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from h5press.errors import is_bucket_url
+from h5press.errors import is_url
 from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
 from h5press.format.table import Table
@@ -138,5 +138,5 @@ class Source:
 
 def shown_path(path: str) -> str:
     """Shorter, where the path is below the working directory."""
-    relative = path if is_bucket_url(path) else os.path.relpath(path)
+    relative = path if is_url(path) else os.path.relpath(path)
     return path if relative.startswith("..") else relative

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from h5press.errors import DataError, is_bucket_url
 from h5press.format.types import MOST_VALUE_BYTES
-from h5press.storage.buckets import MOST_REQUESTS, Status, download, fetch, list_objects, status_of
+from h5press.storage.remote.buckets import MOST_REQUESTS, Status, download, fetch, list_objects, status_of
 
 _MOST_AHEAD, _MOST_AHEAD_BYTES, _MOST_BEHIND = 4 * MOST_REQUESTS, 96 << 20, 4
 _copies: ContextVar[dict[str, str] | None] = ContextVar("copies", default=None)

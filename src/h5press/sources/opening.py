@@ -7,7 +7,7 @@ from typing import Any
 
 import h5py
 
-from h5press.errors import RecipeError, is_bucket_url
+from h5press.errors import RecipeError, is_bucket_url, is_url
 from h5press.format import images
 from h5press.format.arrays import LazyArray
 from h5press.format.foreign import ForeignTable, UnevenError
@@ -16,7 +16,7 @@ from h5press.format.structure import Structure
 from h5press.recipe import Recipe, suggest
 from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
 from h5press.sources.base import Source, shown_path
-from h5press.sources.bucket_listing import NOT_FROM_BUCKETS, list_source
+from h5press.sources.bucket_listing import list_source
 from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
 from h5press.sources.inputs import Files
 from h5press.sources.media import MediaSource
@@ -26,10 +26,18 @@ from h5press.sources.table_files import table_format
 from h5press.sources.table_layout import finished_files, path_columns
 from h5press.sources.tables import TableSource
 from h5press.sources.volumes import Volumes
-from h5press.storage.buckets import common_folder
 from h5press.storage.files import FileRef, without_version
 from h5press.storage.index import is_folder_pack
-from h5press.storage.locate import dataset_keys, expand_glob, natural_key, outside_packs, split_path, wild_part
+from h5press.storage.locate import (
+    dataset_keys,
+    expand_glob,
+    is_named_like_hdf5,
+    natural_key,
+    outside_packs,
+    split_path,
+    wild_part,
+)
+from h5press.storage.remote.buckets import common_folder
 
 
 def open_path(recipe: Recipe, scratch: Path) -> Source:
@@ -39,7 +47,7 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     path = recipe.source
     if path is None:
         raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
-    if is_bucket_url(path):
+    if is_url(path):
         return _open_objects(path, recipe, scratch)
     if os.path.isdir(path) and not is_folder_pack(path):
         return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
@@ -78,12 +86,25 @@ def _open_matches(
     return _open_files(pattern, root, [match[len(root) :].lstrip("/") for match in matches], recipe, scratch, store)
 
 
+def _existing(url: str) -> FileRef:
+    try:
+        return FileRef.to(url)
+    except FileNotFoundError:
+        raise RecipeError(f"The source {url} does not exist, or is no pack.") from None
+
+
 def _open_objects(url: str, recipe: Recipe, scratch: Path) -> Source:
-    store, folder, paths = list_source(url)
+    file, key = split_path(url, may_name_column=False)
+    is_hdf5 = key or without_version(file)[1] or is_named_like_hdf5(file) or not is_bucket_url(url)
+    if is_hdf5 or (listing := list_source(url)) is None:
+        return _open_hdf5(_existing(file), key, recipe)
+    store, folder, paths = listing
     if folder:
         return _open_files(url, folder, paths, recipe, scratch, store)
     if paths == [url] and (suffix_of(url) == ".npy" or is_tiff(url) or not _is_table_or_row(url)):
-        raise RecipeError(f"{url} is no table. {NOT_FROM_BUCKETS}")
+        raise RecipeError(
+            f"{url} is no table and no HDF5 file. NumPy and TIFF files are not read from a bucket, so copy it."
+        )
     return _open_matches(url, common_folder(paths), paths, recipe, scratch, store)
 
 
@@ -165,6 +186,8 @@ def _expanded(arrays: dict[str, str]) -> dict[str, str]:
 def _open_volume(path: str, scratch: Path) -> Any:
     if os.path.isdir(path) and not is_folder_pack(path):
         return SliceFolder(path, [name for name in list_files(path, None) if suffix_of(name) in images.SUFFIXES])
+    if is_url(path):
+        return LazyArray(path)
     file, key = split_path(path)
     if suffix_of(file) == ".npz":
         arrays = open_npz(file, scratch)

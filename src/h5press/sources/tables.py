@@ -36,8 +36,9 @@ from h5press.sources.table_files import (
     stretch_columns,
     table_format,
 )
-from h5press.storage.buckets import common_folder
 from h5press.storage.files import Array
+from h5press.storage.remote.buckets import common_folder
+from h5press.storage.scratch import here
 
 _FILE_KINDS = ("image", "mask", "audio", "npy")
 _STRETCH = "\0stretch"
@@ -170,7 +171,7 @@ class TableSource(MediaSource):
         cached = self._cached
         if cached is None or index not in cached[0]:
             number = bisect.bisect_right(self._starts, index) - 1
-            with self._staged.open("rb") as staged:
+            with here(self._staged).open("rb") as staged:
                 staged.seek(self._positions[number])
                 batch: Batch = pickle.load(staged)
             columns = {name: self._finish(name, batch) for name in self._sources}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,16 +10,23 @@ import numpy as np
 from h5press.errors import FileError
 from h5press.storage.borrowed import lenders_of
 from h5press.storage.chunked import ChunkedReader, DoubtfulChunksError
-from h5press.storage.contiguous import ContiguousReader
+from h5press.storage.contiguous import CheckingReader, ContiguousReader
 from h5press.storage.files import Array, FileRef, OpenFile, hdf5_errors
+from h5press.storage.hashes import Hashes
 from h5press.storage.locate import PlainFinder, layout_of, resolve
 from h5press.storage.readers import H5pyReader, Reader
+from h5press.storage.remote.objects import RemoteFile
+from h5press.storage.remote.readers import FetchingH5pyReader, RangedReader
+from h5press.storage.unchecked import Blocks, is_trusted
 
 T = TypeVar("T")
 
 
 class StoredArray:
     """It has NumPy's indexing, and reads only what is asked for."""
+
+    hashes_of: Callable[[FileRef, str], Hashes | None] | None = None
+    """For a dataset of a pack: what its bytes are checked against."""
 
     def __init__(self, path: FileRef, key: str) -> None:
         with hdf5_errors(f"{path.path}: {key!r}"):
@@ -91,21 +98,32 @@ class StoredArray:
 
     def reader(self, opened: OpenFile) -> Reader:
         """The fastest reader for this dataset."""
-        version, reader = opened.readers.get(self.key, (None, None))
+        version, reader = opened.readers.get(name := (self.key, self.hashes_of is None), (None, None))
         if version != self._lenders_version:
             if isinstance(reader, H5pyReader):
                 reader.close()  # or HDF5 would keep its sources as they were
-            _, reader = opened.readers[self.key] = self._lenders_version, self._new_reader(opened)
+            _, reader = opened.readers[name] = self._lenders_version, self._new_reader(opened)
         return reader  # type: ignore[no-any-return]
 
     def _new_reader(self, opened: OpenFile) -> Reader:
-        layout = self.layout
+        layout, file, raw = self.layout, self.file, opened.raw
+        needs_checking = self.hashes_of and (file.is_remote or not is_trusted(file.identity, file.path))
+        hashes = self.hashes_of(file, self.key) if self.hashes_of and needs_checking else None
+        if hashes is not None and not hashes.fit(self.size * self.dtype.itemsize, layout.offset is not None):
+            hashes = None  # it has been stored in another way since, by a tool such as h5repack
         if layout.offset is not None:
-            return ContiguousReader(opened.raw, layout, layout.offset)
-        if layout.chunks is not None:
-            with hdf5_errors(f"{self.file.path}: {self.key!r}"), suppress(DoubtfulChunksError):
-                return ChunkedReader(opened.raw, opened.h5[self.key], layout, layout.chunks)
-        return H5pyReader(self.file, self.key, layout, self._lenders)
+            if isinstance(raw, RemoteFile):
+                return RangedReader(raw, self.key, layout, hashes)
+            where, size = f"{file.path}: {self.key!r}", self.size * self.dtype.itemsize
+            if hashes is None or (blocks := Blocks(file.identity, layout.offset, size, hashes, where)).is_done:
+                return ContiguousReader(raw, layout, layout.offset)
+            return CheckingReader(raw, layout, layout.offset, blocks)
+        if layout.chunks is not None and (hashes is not None or not file.is_remote):
+            with hdf5_errors(f"{file.path}: {self.key!r}"), suppress(DoubtfulChunksError):
+                return ChunkedReader(file, opened.h5[self.key], layout, hashes)
+        if isinstance(raw, RemoteFile):
+            return FetchingH5pyReader(file, raw, self.key, layout)
+        return H5pyReader(file, self.key, layout, self._lenders)
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         return self.file.path, tuple(self.file.identity), self.key, self._lenders_version
@@ -115,7 +133,9 @@ def open_arrays(file: FileRef, keys: Iterable[str]) -> Iterator[StoredArray]:
     """As `StoredArray(file, key)` for each key, but quicker."""
     finder = PlainFinder(file)
     for key in keys:
-        if (layout := finder.layout(key)) is None:
+        with hdf5_errors(file.path) if file.is_remote else nullcontext():
+            layout = finder.layout(key)
+        if layout is None:
             yield StoredArray(file, key)
             continue
         array = StoredArray.__new__(StoredArray)

@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
-from h5press.storage.files import Array
+from h5press.storage.threads import THREADED_COPY_BYTES, spread
+
+Array: TypeAlias = NDArray[Any]
 
 _SMALLEST, _LARGEST = 16 << 20, 128 << 20  # malloc recycles what is smaller
 _spare: deque[Array] = deque(maxlen=3)
@@ -38,3 +41,14 @@ def empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     lease = np.frombuffer(memory.data, dtype)  # by way of a memoryview, so that views refer to the lease
     weakref.finalize(lease, _spare.append, memory).atexit = False
     return lease.reshape(shape)
+
+
+def joined_rows(rows: Sequence[Any], width: int) -> Array:
+    """Large buffers of one size, end to end. They are copied outside the GIL."""
+    joined = empty((len(rows), width), np.dtype(np.uint8))
+
+    def copy(at: int) -> None:
+        joined[at] = np.frombuffer(rows[at], np.uint8)
+
+    spread(copy, range(len(rows)), joined.nbytes >= THREADED_COPY_BYTES)
+    return joined.reshape(-1)

@@ -2,9 +2,8 @@
 
 import itertools
 import math
-import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from copy import copy as shallow_copy
 from functools import partial
@@ -16,9 +15,12 @@ import numpy as np
 from h5press.errors import FileError
 from h5press.storage import buffers
 from h5press.storage.codecs import DECODE_ERRORS, decode_chunk
-from h5press.storage.files import Array, RawFile
+from h5press.storage.files import Array, FileRef
+from h5press.storage.hashes import DamagedBlockError, Hashes, short_hash, touched
 from h5press.storage.locate import Layout
 from h5press.storage.readers import Reader
+from h5press.storage.remote.objects import RemoteFile
+from h5press.storage.remote.pages import Arrival, pages, wait_for
 from h5press.storage.selection import Wanted
 from h5press.storage.threads import spread
 
@@ -52,9 +54,13 @@ class DoubtfulChunksError(Exception):
 
 
 class ChunkedReader(Reader):
-    def __init__(self, file: RawFile, dataset: h5py.Dataset, layout: Layout, chunks: tuple[int, ...]) -> None:
+    """With `hashes`, each chunk is checked as it is read, and they also say where it is."""
+
+    def __init__(self, ref: FileRef, dataset: h5py.Dataset, layout: Layout, hashes: Hashes | None) -> None:
         super().__init__(layout)
-        self._read: Callable[[int, int], bytes] = lambda size, offset: os.pread(file.descriptor, size, offset)
+        file, chunks = ref.open().raw, layout.chunks or ()
+        self._read: Callable[[int, int], bytes] = file.pread
+        self._remote = file if isinstance(file, RemoteFile) else None
         self._where = f"{file.path}: {dataset.name!r}"
         self._serial = next(_serial_numbers)
         self._chunks = chunks
@@ -68,9 +74,24 @@ class ChunkedReader(Reader):
         properties = dataset.id.get_create_plist()
         is_undefined = properties.fill_value_defined() == h5py.h5d.FILL_VALUE_UNDEFINED
         self._fill = 0 if is_undefined or properties.get_fill_time() == h5py.h5d.FILL_TIME_NEVER else dataset.fillvalue
-        self._places = self._list_chunks(dataset, file)
+        recorded = None if hashes is None else hashes.values.reshape(-1, 4)
+        if recorded is not None and ref.identity.inode and self._has_moved(dataset, recorded):
+            if self._remote:
+                raise DoubtfulChunksError
+            recorded = None
+        self._hashes = None if recorded is None else recorded[:, 3]
+        self._places = (
+            self._list_chunks(dataset, ref.identity.size) if recorded is None else recorded[:, :3].view("<i8")
+        )
 
-    def _list_chunks(self, dataset: h5py.Dataset, file: RawFile) -> Array:
+    def _has_moved(self, dataset: h5py.Dataset, recorded: Array) -> bool:
+        """As after h5repack. Damage would not change both ends. A shard in a bucket is not asked."""
+        corners = (0,) * len(self._grid), tuple((size - 1) * step for size, step in zip(self._grid, self._chunks))
+        found = [(chunk.byte_offset, chunk.size) for chunk in map(dataset.id.get_chunk_info_by_coord, corners)]
+        is_elsewhere = (one != tuple(other) for one, other in zip(found, recorded[[0, -1], :2].tolist()))
+        return len(recorded) != math.prod(self._grid) or all(is_elsewhere)
+
+    def _list_chunks(self, dataset: h5py.Dataset, file_size: int) -> Array:
         """Offset, stored size and filter mask of each chunk. The size is 0 for one that was never written."""
         places = np.zeros((math.prod(self._grid), 3), np.int64)
         found: list[int] = []
@@ -82,7 +103,6 @@ class ChunkedReader(Reader):
         if block := dataset.file.userblock_size:  # whether offsets count it depends on the HDF5 version
             stored = dataset.id.read_direct_chunk(tuple(corner))[1]
             table[:, 0] += 0 if self._read(size, offset) == stored else block
-        file_size = os.fstat(file.descriptor).st_size
         if table.min() < 0 or table[:, :2].max() > file_size or table[:, :2].sum(axis=1).max() > file_size:
             raise FileError(f"{self._where} has chunks outside the file, which is truncated or damaged.")
         # A file may be set to leave the chunks at its edges unfiltered, and h5py has no way to ask.
@@ -103,6 +123,20 @@ class ChunkedReader(Reader):
         reader._read, reader._fits = read, whole_bytes <= CACHE_BYTES
         return reader if self._whole_rows else None
 
+    def request(self, starts: Array, stops: Array) -> set[Arrival]:
+        """Starts fetching the chunks of these ranges of bytes."""
+        return self._request(touched(starts, stops, self._chunk_bytes))
+
+    def _request(self, numbers: Any) -> set[Arrival]:
+        if self._remote is None:
+            return set()
+        offsets, sizes = self._places[np.asarray(numbers, np.int64), :2].T
+        return pages.request(self._remote.address + offsets, self._remote.address + offsets + sizes)
+
+    def _fetch(self, numbers: Iterable[int]) -> None:
+        if self._remote:
+            wait_for(self._request(list(numbers)))
+
     def piece(self, start: int, stop: int) -> Any:
         """Bytes `start:stop`, as a buffer."""
         return _piece(start, stop, self._chunk_bytes, lambda number: memoryview(self._chunk(number, self._fits)))
@@ -115,6 +149,11 @@ class ChunkedReader(Reader):
             if not size:
                 return np.full(self._chunks, self._fill, self.dtype).tobytes()
             stored = self._read(size, offset)
+            if self._hashes is not None and short_hash(stored) != self._hashes.item(number):
+                if self._remote:  # perhaps it was damaged only on its way here
+                    pages.forget(self._remote.path)
+                if short_hash(stored := self._read(size, offset)) != self._hashes.item(number):
+                    raise DamagedBlockError(self._where, f"chunk {number} fails")
             try:
                 chunk = decode_chunk(stored, self.layout.filters, skipped, self._chunk_bytes, self.dtype.itemsize)
             except DECODE_ERRORS as error:
@@ -127,6 +166,7 @@ class ChunkedReader(Reader):
         result = buffers.empty([len(positions) for positions in wanted], self.dtype)
         strides = [math.prod(self._grid[axis + 1 :]) for axis in range(len(wanted))]
         overlaps = list(itertools.product(*map(_overlaps, wanted, self._chunks, strides)))
+        self._fetch(sum(number for number, _, _ in overlap) for overlap in overlaps)
         only_slices = all(isinstance(positions, range) for positions in wanted)
         keep = result.nbytes < CACHE_BYTES // 4  # a large read would only push out what small ones use again
 
@@ -146,6 +186,7 @@ class ChunkedReader(Reader):
     def take(self, rows: Array) -> Array:
         if not self._whole_rows or not len(rows):
             return super().take(rows)
+        self._fetch(rows if self._chunks[0] == 1 else ())
         if self._chunks[0] == 1 and self._chunk_bytes < _THREADED_CHUNK_BYTES:
             joined = bytearray().join([self._chunk(row, self._fits) for row in rows.tolist()])
             return np.ndarray((len(rows), *self.shape[1:]), self.dtype, joined)
@@ -165,6 +206,7 @@ class ChunkedReader(Reader):
         size = self._chunk_bytes
         ranges = list(zip((starts * self.dtype.itemsize).tolist(), (stops * self.dtype.itemsize).tolist()))
         numbers = list({n for start, stop in ranges if stop > start for n in range(start // size, -(-stop // size))})
+        self._fetch(numbers)
         chunks = {
             n: memoryview(chunk)
             for n, chunk in zip(

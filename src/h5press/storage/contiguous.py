@@ -12,10 +12,13 @@ import numpy as np
 
 from h5press.storage import buffers
 from h5press.storage.files import Array, RawFile, read_exactly
+from h5press.storage.hashes import BLOCK_BITS
 from h5press.storage.locate import Layout
 from h5press.storage.maps import JoinedMap
 from h5press.storage.readers import Reader
+from h5press.storage.selection import Wanted, split_index
 from h5press.storage.threads import THREADED_COPY_BYTES, idle_cores, spread
+from h5press.storage.unchecked import Blocks, Unchecked, will_need
 
 _WARM_STREAK, _WARM_INTERVAL = 8, 32
 
@@ -48,11 +51,8 @@ class Prefetcher:
             order = np.argsort(starts)
             starts, stops = starts[order] // mmap.PAGESIZE * mmap.PAGESIZE, np.maximum.accumulate(stops[order])
             apart = np.flatnonzero(starts[1:] > stops[:-1])
-            advise = self._file.random_map.madvise
             for start, stop in zip(starts[np.r_[0, apart + 1]].tolist(), stops[np.r_[apart, -1]].tolist()):
-                # Linux cuts one request to the device's read-ahead size, 128 KiB at the least.
-                for position in range(start, stop, 128 << 10):
-                    advise(mmap.MADV_WILLNEED, position, min(stop - position, 128 << 10))
+                will_need(self._file.random_map, start, stop)
 
     def _is_cached(self, offset: int) -> bool:
         if isinstance(self._file, RawFile):
@@ -128,6 +128,8 @@ class ContiguousReader(Reader):
         data = read_exactly(file.descriptor, self._offset + start * width, (stop - start) * width, file.path)
         return data.view(self.dtype)
 
+    in_passing = flat
+
     def pieces(self, starts: Array, stops: Array) -> list[Any]:
         width, data = self.dtype.itemsize, self._bytes
         if width > 1:
@@ -143,3 +145,48 @@ class ContiguousReader(Reader):
         count = len(self._bytes) // width - size + 1
         every_window: Array = np.ndarray((count, size), self.dtype, self._bytes, 0, (width, width))
         return every_window[starts]
+
+
+class CheckingReader(ContiguousReader):
+    """For a dataset of which some blocks have not been checked on this machine."""
+
+    def __init__(self, file: RawFile, layout: Layout, offset: int, blocks: Blocks) -> None:
+        super().__init__(file, layout, offset)
+        self.blocks, self._unchecked = blocks, Unchecked(file.random_map)
+        self._unchecked.add(offset, blocks)
+
+    def _check(self, starts: Array, sizes: Array | int) -> None:
+        if self._unchecked:
+            starts = starts * self.dtype.itemsize + self._offset
+            self._unchecked.check(starts, starts + sizes * self.dtype.itemsize)
+
+    def check_range(self, start: int, stop: int) -> None:
+        width = self.dtype.itemsize
+        if self.blocks.is_checked.find(0, start * width >> BLOCK_BITS, (stop * width - 1 >> BLOCK_BITS) + 1) >= 0:
+            self._check(np.array([start]), stop - start)
+
+    def index(self, index: Any) -> Any:
+        if self._unchecked:
+            wanted: list[Wanted] = list(split_index(index, self.shape)[0]) or [range(1)]
+            if all(map(len, wanted)):
+                step = math.prod(self.shape[2:])
+                first, last = (wanted[1][0], wanted[1][-1]) if wanted[1:] else (0, 0)
+                self._check(np.asarray(wanted[0]) * self.row_size + first * step, int(last - first + 1) * step)
+        return super().index(index)
+
+    def take(self, rows: Array) -> Array:
+        if self._unchecked:
+            self._check(rows * self.row_size, self.row_size)
+        return super().take(rows)
+
+    def flat(self, start: int, stop: int) -> Array:
+        self.check_range(start, stop)
+        return super().flat(start, stop)
+
+    def pieces(self, starts: Array, stops: Array) -> list[Any]:
+        self._check(starts, stops - starts)
+        return super().pieces(starts, stops)
+
+    def windows(self, starts: Array, size: int) -> Array:
+        self._check(starts, size)
+        return super().windows(starts, size)

@@ -5,6 +5,7 @@ import fcntl
 import io
 import mmap
 import os
+import re
 import resource
 import stat
 import struct
@@ -14,7 +15,7 @@ import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -23,8 +24,23 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from h5press.errors import FileError, H5pressError
-from h5press.storage.index import FILE_NAME, REPAIR, UNPUBLISHED, VERSIONS, is_folder_pack, last_number, read_index
+from h5press.errors import FileError, H5pressError, is_url, refuse_secret_in, refuse_url
+from h5press.storage.hashes import Hashes
+from h5press.storage.index import (
+    FILE_NAME,
+    REPAIR,
+    UNPUBLISHED,
+    VERSIONS,
+    Index,
+    is_folder_pack,
+    last_number,
+    owning_folder,
+    read_index,
+)
+from h5press.storage.remote.buckets import status_of
+from h5press.storage.remote.objects import RemoteFile, without_collecting
+from h5press.storage.remote.pages import pages
+from h5press.storage.remote.urls import Place, Url
 
 Array: TypeAlias = NDArray[Any]
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -44,7 +60,10 @@ def anchor_in(folder: Path) -> Path:
 
 
 class Identity(NamedTuple):
-    """What tells one version of a file from another. Links and renames change ctime, so it stays out."""
+    """What tells one version of a file from another. Links and renames change ctime, so it stays out.
+
+    For an object, `inode` stands for its ETag.
+    """
 
     inode: int
     size: int
@@ -73,6 +92,9 @@ class RawFile(io.RawIOBase):
         self._position += count
         return count
 
+    def pread(self, size: int, offset: int) -> bytes:
+        return os.pread(self.descriptor, size, offset)
+
     @cached_property
     def plain_map(self) -> mmap.mmap:
         return mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_READ)
@@ -94,22 +116,27 @@ def forget_hdf5_objects(error: BaseException) -> None:
 def hdf5_errors(where: str) -> Iterator[None]:
     """h5py reports a damaged file with many kinds of exception, and none of them names the file."""
     try:
-        yield
-    except H5pressError:
-        raise
+        with without_collecting() if is_url(where) else nullcontext():
+            yield
     except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:
-        forget_hdf5_objects(error)
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, ConnectionError) or (isinstance(error, OSError) and error.errno):
+            forget_hdf5_objects(error)
             raise
+        if is_url(where):  # the cache may hold what was damaged on its way
+            pages.forget(where.partition(": ")[0])
+        if isinstance(error, H5pressError):
+            raise
+        forget_hdf5_objects(error)
         raise FileError(f"{where} cannot be read as HDF5: {error}") from error
 
 
 class OpenFile:
     """One open version of a file, and its readers. It closes when it is dropped, and no reader is in use."""
 
-    def __init__(self, descriptor: int, path: str) -> None:
-        self.raw = RawFile(descriptor, path)
-        self.readers: dict[str, Any] = {}
+    def __init__(self, raw: RawFile | RemoteFile) -> None:
+        self.raw = raw
+        self.readers: dict[tuple[str, bool], Any] = {}
+        self.hashes: dict[str, Hashes] | None = None
 
     @cached_property
     def h5(self) -> h5py.File:
@@ -158,6 +185,7 @@ class FileRef:
         self.path = path
         self.identity = identity
         self.named = path  # before links were followed: the files that it names lie beside that
+        self.is_remote = is_url(path)
         self._open: OpenFile | None = None
 
     @staticmethod
@@ -167,8 +195,12 @@ class FileRef:
         For a folder pack, that is the file which describes the version.
         """
         path, version = without_version(path) if version is None else (without_version(path)[0], version)
+        if is_url(path):
+            return _version_at(path, version)
         if is_folder_pack(path):
             return _version_in(Path(os.path.realpath(path)), version)
+        if not os.path.exists(path):
+            refuse_url(path)
         if version is not None:
             return _version_of(FileRef.to(path), version)
         named = os.path.abspath(path)
@@ -199,7 +231,9 @@ class FileRef:
         Before a read, that keeps it off a map that has been cut short. After it, that vouches for what was read.
         """
         opened = self.open()
-        status = os.fstat(opened.raw.descriptor)
+        if type(raw := opened.raw) is not RawFile:
+            return opened  # an object is checked as it is fetched
+        status = os.fstat(raw.descriptor)
         if status.st_mtime_ns != self.identity.mtime_ns or status.st_size != self.identity.size:
             raise FileError(f"{self.path} was changed in place after it was opened. Open it again.")
         return opened
@@ -210,12 +244,14 @@ class FileRef:
         yield self.path  # a rollback may have moved it back meanwhile
 
     def _find(self) -> OpenFile:
+        if self.is_remote:
+            return OpenFile(RemoteFile(self.path, self.identity.inode, self.identity.size))
         for candidate in self._candidates():
             with suppress(FileNotFoundError):
-                opened = OpenFile(os.open(candidate, os.O_RDONLY), self.path)
-                if Identity.of(os.fstat(opened.raw.descriptor)) == self.identity:
-                    _ask_for_lock(opened.raw.descriptor, "F_OFD_SETLK", fcntl.F_RDLCK)
-                    return opened
+                raw = RawFile(os.open(candidate, os.O_RDONLY), self.path)
+                if Identity.of(os.fstat(raw.descriptor)) == self.identity:
+                    _ask_for_lock(raw.descriptor, "F_OFD_SETLK", fcntl.F_RDLCK)
+                    return OpenFile(raw)
         raise FileError(
             f"{self.path} was replaced or removed after it was opened, and the version being read is gone. "
             "Open it again. To protect a long run from rebuilds, pin its version first: h5press versions FILE --pin"
@@ -230,6 +266,9 @@ def without_version(path: StrPath) -> tuple[str, str | None]:
     """The two parts of `FILE@DIGEST`."""
     path = os.path.expanduser(path)
     file, _, digest = path.rpartition("@")
+    if is_url(path):
+        refuse_secret_in(path)
+        return (file, digest.rstrip("/")) if re.fullmatch("[0-9a-fA-F]{4,64}/?", digest) else (path, None)
     is_versioned = digest.isalnum() and is_file_or_pack(file) and not os.path.exists(path)
     return (file, digest) if is_versioned else (path, None)
 
@@ -239,7 +278,7 @@ def kept_versions(output: Path) -> list[Path]:
     return sorted(beside(output, "versions").glob("*.h5"), reverse=True)
 
 
-def pick_version(digests: Sequence[str | None], wanted: str, path: StrPath) -> int:
+def pick_version(digests: Sequence[str | None], wanted: str, path: object) -> int:
     """The position of the first digest that starts with `wanted`."""
     for position, digest in enumerate(digests):
         if len(wanted) >= 4 and (digest or "").startswith(wanted.lower()):
@@ -257,13 +296,32 @@ def _version_of(current: FileRef, digest: str) -> FileRef:
     return found[pick_version([known for _, known in found], digest, current.path)][0]
 
 
-def _version_in(folder: Path, digest: str | None) -> FileRef:
-    index = read_index(folder)
+def _version_at(url: str, digest: str | None) -> FileRef:
+    """A name that ends like an HDF5 file's is tried as one first, and any other as a folder pack."""
+    named = Url(url.rstrip("/"))
+    for is_file in (True, False) if named.is_one_file and url[-1] != "/" else (False, True):
+        if not is_file and (index := read_index(named)).number:
+            return _version_in(named, digest, index)
+        with suppress(FileNotFoundError):
+            if is_file:
+                status = status_of(named.text)
+                ref = shared_ref(named.text, Identity(0 if owning_folder(named) else status.tag, status.size, 0))
+                if digest is not None:
+                    with hdf5_errors(url):
+                        pick_version([ref.open().h5.attrs.get("digest")], digest, url)
+                return ref
+    if (named / VERSIONS / UNPUBLISHED).exists():
+        raise FileError(f"{url} has no version yet. Wait for the run that is packing it, or run it again.")
+    raise FileNotFoundError(2, "No such file or pack" + ", or it is not public" * (not named.can_be_listed), url)
+
+
+def _version_in(folder: Place, digest: str | None, index: Index | None = None) -> FileRef:
+    index = index or read_index(folder)
     entries = index.current_first()
     entry = entries[0 if digest is None else pick_version([entry.digest for entry in entries], digest, folder)]
     path = folder / VERSIONS / entry.file
     try:
-        ref = FileRef.to(path)
+        ref = FileRef.to(str(path))
         with hdf5_errors(ref.path):
             if ref.open().h5.attrs.get("digest") != entry.digest:
                 raise FileError(f"{path} is not the version that the index names")
@@ -305,7 +363,7 @@ def _admit(ref: FileRef) -> None:
         _shrink_pool(capacity)
 
 
-def close_files_below(folder: Path) -> None:
+def close_files_below(folder: Place) -> None:
     """The room of a deleted file is freed only once it is closed. One that is still wanted is opened again."""
     with _pool_lock:
         for key in [key for key in _pool if key[0].startswith(f"{folder}/")]:

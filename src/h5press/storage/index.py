@@ -1,17 +1,18 @@
 """A folder pack's index: a numbered series of small files, of which the last lists the versions."""
 
+import bisect
 import json
 import os
 import re
 import time
 import uuid
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
-from h5press.errors import FileError, NewerFormatError
+from h5press.errors import FileError, NewerFormatError, is_url
+from h5press.storage.remote.urls import Place, Url, place
 
 INDEX_FORMAT = 1
 VERSIONS, SHARDS = "versions", "shards"
@@ -36,17 +37,22 @@ class Entry(NamedTuple):
 
 
 class Index(NamedTuple):
-    """`versions` are in the order of their first publication, from the newest."""
+    """`versions` are in the order of their first publication, from the newest.
+
+    `swept` is the number of the last index that a pack's run committed. What earlier runs have left may be deleted.
+    """
 
     number: int = 0
     current: str = ""
     versions: tuple[Entry, ...] = ()
+    swept: int = 0
 
     def current_first(self) -> list[Entry]:
         return sorted(self.versions, key=lambda entry: entry.file != self.current)
 
     def to_text(self) -> str:
-        fields = {"format": INDEX_FORMAT, "current": self.current, "versions": [v._asdict() for v in self.versions]}
+        listed = [entry._asdict() for entry in self.versions]
+        fields = {"format": INDEX_FORMAT, "current": self.current, "versions": listed, "swept": self.swept}
         return json.dumps({**fields, "xxh3": _checksum(fields)}, indent=1)
 
 
@@ -64,36 +70,57 @@ def new_name() -> str:
     return uuid.uuid4().hex
 
 
+def name_under(number: int) -> str:
+    """For a file of a run that began under this index."""
+    return f"{number:08x}{new_name()[8:]}"
+
+
+def is_live(name: str, index: Index) -> bool:
+    """Whether the run that made this file may still publish. A pin or a rollback makes it plan again, and no more."""
+    return bool(re.match("[0-9a-f]{32}", name)) and index.swept <= int(name[:8], 16) <= index.number
+
+
 def _checksum(fields: dict[str, Any]) -> str:
     return xxh3_64_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
 
 
-def index_path(folder: Path, number: int) -> Path:
+def index_path(folder: Place, number: int) -> Place:
     return folder / VERSIONS / f"{number:08}.json"
 
 
-def names_in(folder: str | Path) -> list[str]:
+def names_in(folder: Place) -> list[str]:
+    if isinstance(folder, Url):
+        return list(dict.fromkeys(name.partition("/")[0] for name in folder.listing()))
     with suppress(FileNotFoundError, NotADirectoryError):
         return os.listdir(folder)
     return []
 
 
-def last_number(folder: str | Path) -> int:
+def last_number(folder: Place) -> int:
     """0 if there is no index."""
-    names = filter(INDEX_NAME.fullmatch, names_in(os.path.join(folder, VERSIONS)))
+    if isinstance(folder, Url) and not folder.can_be_listed:
+        beyond = next(1 << power for power in range(64) if not index_path(folder, 1 << power).exists())
+        numbers = range(beyond // 2 + 1, beyond)  # none is ever freed, so they have no gaps
+        return beyond // 2 + bisect.bisect(numbers, False, key=lambda number: not index_path(folder, number).exists())
+    names = filter(INDEX_NAME.fullmatch, names_in(folder / VERSIONS))
     return max((int(name.removesuffix(".json")) for name in names), default=0)
 
 
-def is_folder_pack(path: str | Path) -> bool:
+def is_folder_pack(path: str | os.PathLike[str] | Url) -> bool:
     """Also one that has lost its indexes, or its versions. A name such as 20240131.json shows nothing by itself."""
-    names = names_in(os.path.join(path, VERSIONS))
+    if isinstance(folder := place(path), Url) and not folder.can_be_listed:
+        return index_path(folder, 1).exists()
+    names = names_in(folder / VERSIONS)
     return FIRST_INDEX in names or (UNPUBLISHED not in names and any(map(FILE_NAME.fullmatch, names)))
 
 
-def owning_folder(path: str | Path) -> Path | None:
-    """The folder pack that a file is a shard or a version of."""
-    parent = Path(path).parent
-    return parent.parent if parent.name in (VERSIONS, SHARDS) and is_folder_pack(parent.parent) else None
+def owning_folder(path: str | Place) -> Place | None:
+    """The folder pack that a file is a shard or a version of. For a URL the names alone tell, with no request."""
+    file = place(path)
+    if file.parent.name not in (VERSIONS, SHARDS):
+        return None
+    is_owned = FILE_NAME.fullmatch(file.name) if is_url(path) else is_folder_pack(file.parent.parent)
+    return file.parent.parent if is_owned else None
 
 
 def pack_path(file: str) -> str:
@@ -102,7 +129,7 @@ def pack_path(file: str) -> str:
     return str(folder or file)
 
 
-def read_index(folder: Path) -> Index:
+def read_index(folder: Place) -> Index:
     """An empty one if nothing has been published."""
     while number := last_number(folder):
         path = index_path(folder, number)
@@ -122,7 +149,7 @@ def read_index(folder: Path) -> Index:
         versions = tuple(Entry(**entry) for entry in fields["versions"])
         if not all(FILE_NAME.fullmatch(entry.file) for entry in versions):
             raise DamagedIndexError(f"{path} names a file outside the pack.")
-        return Index(number, fields["current"], versions)
+        return Index(number, fields["current"], versions, fields.get("swept", 0))
     if is_folder_pack(folder):
         raise DamagedIndexError(f"{folder / VERSIONS} has lost its index, a file such as {FIRST_INDEX}. {REPAIR}")
     return Index()

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from h5press.storage.arrays import StoredArray
-from h5press.storage.contiguous import Prefetcher
+from h5press.storage.chunked import ChunkedReader
 from h5press.storage.files import Array
-from h5press.storage.maps import JoinedMap
+from h5press.storage.memory import Memory, shared_map
+from h5press.storage.remote.pages import pages, wait_for
+from h5press.storage.threads import overlap
 
 
 class JoinedArrays:
@@ -22,18 +24,30 @@ class JoinedArrays:
         return JoinedArrays, (self._arrays,)
 
     @cached_property
-    def _mapped(self) -> tuple[JoinedMap, Prefetcher, Array, Array] | None:
+    def _mapped(self) -> tuple[Memory, Array, Array] | None:
         """With each array's file and address."""
         numbers = {file: number for number, file in enumerate(dict.fromkeys(array.file for array in self._arrays))}
-        offsets = [array.layout.offset for array in self._arrays]
-        if None in offsets or len({array.dtype for array in self._arrays}) > 1:
+        if any(array.layout.offset is None for array in self._arrays) or len({a.dtype for a in self._arrays}) > 1:
             return None
-        if (memory := JoinedMap.of([file.identity.size for file in numbers])) is None:
+        local = shared_map([file.path for file in numbers], [file.identity.size for file in numbers])
+        if local is None and not all(file.is_remote for file in numbers):
             return None
-        for file, number in numbers.items():
-            memory.add(number, file)
-        files = np.array([numbers[array.file] for array in self._arrays])
-        return memory, Prefetcher(memory), files, memory.starts[files] + np.array(offsets)
+        memory, files = Memory(local), [numbers[array.file] for array in self._arrays]
+        addresses = overlap(lambda pair: memory.address_of(*pair), list(zip(files, self._arrays)), memory.is_remote)
+        return memory, np.array(files), np.array(addresses)
+
+    def fetch(self, owners: Array, starts: Array, stops: Array) -> None:
+        """Brings these ranges from a bucket."""
+        if self._mapped and self._mapped[0].is_remote:
+            addresses, width = self._mapped[2][owners], self._arrays[0].dtype.itemsize
+            wait_for(pages.request(addresses + starts * width, addresses + stops * width))
+            return
+        arrivals = set()
+        for owner in np.unique(owners).tolist():
+            array, own = self._arrays[owner], owners == owner
+            if isinstance(reader := array.reader(array.file.open()), ChunkedReader):
+                arrivals |= reader.request(starts[own] * array.dtype.itemsize, stops[own] * array.dtype.itemsize)
+        wait_for(arrivals)
 
     def windows(self, owners: Array, starts: Array, size: int) -> Array:
         """Ranges of one size, as the rows of a new array."""
@@ -45,22 +59,19 @@ class JoinedArrays:
                 own = owners == owner
                 found[own] = JoinedArrays([self._arrays[owner]]).windows(owners[own], starts[own], size)
             return found
-        (memory, prefetcher, files, addresses), dtype = self._mapped, self._arrays[0].dtype
+        (memory, files, addresses), dtype = self._mapped, self._arrays[0].dtype
         touched, addresses, width = files[owners], addresses[owners] + starts * dtype.itemsize, size * dtype.itemsize
         memory.check(touched)
-        if prefetcher.due():
-            prefetcher.prepare(addresses, addresses + width)
-        found = np.ndarray((len(starts), size), dtype, memory.take(addresses, width))
+        found = np.ndarray((len(starts), size), dtype, memory.values(addresses, width))
         memory.check(touched)
         return found
 
     def flat(self, owner: int, start: int, stop: int) -> Array:
         if self._mapped is None:
             return self._arrays[owner].flat(start, stop)
-        (memory, _, files, addresses), dtype = self._mapped, self._arrays[owner].dtype
+        (memory, files, addresses), dtype = self._mapped, self._arrays[owner].dtype
+        edges = addresses[owner] + np.array([[start], [stop]]) * dtype.itemsize
         memory.check(files[owner : owner + 1])
-        found: Array = np.frombuffer(
-            memory.random_map, dtype, stop - start, addresses[owner] + start * dtype.itemsize
-        ).copy()
+        found = np.frombuffer(bytearray(memory.pieces(*edges)[0]), dtype)
         memory.check(files[owner : owner + 1])
         return found

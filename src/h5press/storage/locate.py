@@ -7,17 +7,19 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
 
-from h5press.errors import FileError, RecipeError
+from h5press.errors import FileError, RecipeError, is_url, refuse_secret_in, refuse_url
 from h5press.storage.codecs import Filter, can_run, filters_of
 from h5press.storage.files import FileRef, Identity, StrPath, hdf5_errors, is_file_or_pack, without_version
-from h5press.storage.index import owning_folder, pack_path
+from h5press.storage.index import FIRST_INDEX, VERSIONS, is_folder_pack, owning_folder, pack_path
+from h5press.storage.remote.urls import Place, Url, expand_url
 
+_SUFFIX = r"\.(?:h5|hdf5?|he5|h5ad|nc4?|mat|nwb|nxs|ims)"
+_URL_WITH_KEY = re.compile(rf"(?i)(\w+://[^/]+/.*?{_SUFFIX}(?:@[0-9a-f]+)?)/(.+)")
 _MOST_LINKS = 32
 _MOST_CHUNKS = 2**26
 
@@ -37,9 +39,13 @@ def natural_key(text: str) -> list[tuple[int, str]]:
     return [(int(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"([0-9]+)", text))]
 
 
-def _inside_packs(paths: Iterable[str]) -> Iterator[tuple[str, Path]]:
+def _inside_packs(paths: Iterable[str]) -> Iterator[tuple[str, Place]]:
     owner = cache(lambda folder: owning_folder(os.path.join(os.path.realpath(folder), "file")))
-    return ((path, found) for path in paths if (found := owner(os.path.dirname(path))))
+    return (
+        (path, found)
+        for path in paths
+        if (found := owning_folder(path) if is_url(path) else owner(os.path.dirname(path)))
+    )
 
 
 def refuse_shards(paths: Iterable[str]) -> None:
@@ -60,6 +66,9 @@ def outside_packs(paths: list[str]) -> list[str]:
 
 def expand_glob(pattern: str, is_wanted: Callable[[str], bool] = os.path.isfile) -> list[str]:
     """The files that match, in natural order. Brackets in the name of a folder that exists are not a pattern."""
+    if is_url(pattern):
+        refuse_secret_in(pattern)
+        return sorted(expand_url(pattern, f"{VERSIONS}/{FIRST_INDEX}"), key=natural_key)
     folder = os.path.dirname(os.path.abspath(pattern))
     while not os.path.isdir(folder):
         folder = os.path.dirname(folder)
@@ -85,19 +94,37 @@ def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
     paths = sorted(map(os.fspath, paths)) if isinstance(paths, set | frozenset) else paths
     given = [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if given[1:]:
-        refuse_shards(filter(os.path.isfile, given))
+        refuse_shards(path for path in given if is_url(path) or os.path.isfile(path))
     matches = [[] if os.path.exists(path) else expand_glob(path, is_file_or_pack) for path in given]
     refuse_shards(found for matched in matches for found in matched)
     return [found for path, matched in zip(given, matches) for found in matched or [path]]
 
 
-def split_path(path: StrPath) -> tuple[str, str | None]:
+def is_named_like_hdf5(path: str) -> bool:
+    return bool(re.search(rf"(?i){_SUFFIX}$", path))
+
+
+def _split_url(url: str, may_name_column: bool) -> tuple[str, str | None]:
+    """Asking about each part would cost a request, so a file is known by its suffix."""
+    if found := _URL_WITH_KEY.fullmatch(url):
+        return found[1], found[2]
+    parts = url.rstrip("/").split("/")
+    for count in range(len(parts), 2, -1) if may_name_column else ():
+        if is_folder_pack(without_version(folder := "/".join(parts[:count]))[0]):
+            return folder, "/".join(parts[count:]) or None
+    return url, None
+
+
+def split_path(path: StrPath, may_name_column: bool = True) -> tuple[str, str | None]:
     """Splits `folder/vol.h5/group/main` at the part that is a file, or a folder pack."""
     file, inside = os.path.expanduser(path), list[str]()
+    if is_url(file):
+        return _split_url(file, may_name_column)
     while file and not os.path.exists(without_version(file)[0]):
         file, name = os.path.split(file)
         inside.insert(0, name)
     if inside and not is_file_or_pack(without_version(file)[0]):
+        refuse_url(path)
         raise FileNotFoundError(2, "No such file", os.fspath(path))
     return file, "/".join(inside) or None
 
@@ -115,6 +142,10 @@ def open_files(files: Sequence[StrPath], version: Versions) -> list[FileRef]:
 
 def find_relative(owner: FileRef, name: str) -> str | None:
     """The file that a link or virtual dataset in `owner` names: beside it, else from the working directory."""
+    if owner.is_remote:  # which must not lead to this machine's files, or out of its own folder
+        is_below = not os.path.isabs(name) and ".." not in name.split("/")
+        beside = Url(owner.path).parent / (os.path.normpath(name) if is_below else os.path.basename(name))
+        return str(beside) if beside.exists() else None
     folders = map(os.path.dirname, (owner.named, owner.path))
     tail = os.path.basename(name) if os.path.isabs(name) else name  # as HDF5 does, for files that have moved together
     candidates = [name] * os.path.isabs(name) + [os.path.join(folder, tail) for folder in folders] + [tail]
@@ -153,6 +184,8 @@ def resolve(ref: FileRef, key: str) -> tuple[FileRef, Any]:
             node = ref.open().h5
         remaining[:0] = link.path.split("/")
     if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external):
+        if ref.is_remote:
+            raise FileError(f"{where} takes its data from other files, which is not read from a URL. Download them.")
         # Its data, and even its shape, come from other files, which HDF5 finds relative to this one's path.
         node = h5py.File(ref.named, "r")[node.name]
         if Identity.of(os.stat(ref.named)) != ref.identity:

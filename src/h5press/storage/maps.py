@@ -10,22 +10,21 @@ import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from h5press.errors import FileError
 from h5press.storage import buffers
-from h5press.storage.files import Array, FileRef, Identity
+from h5press.storage.files import Array, FileRef, Identity, RawFile
+from h5press.storage.remote.pieces import libc
 from h5press.storage.threads import THREADED_COPY_BYTES, spread
+from h5press.storage.unchecked import Unchecked
 
 _MOST_MAPPED_FILES = 16_000  # a process may have about 65,000 maps
 _MAP_FIXED, _IN_MODIFY, _NO_EVENTS = 0x10, 0x2, bytes(4)
 _STEP_BYTES = 256 << 10
 _LOOK_SECONDS = 1.0
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_libc.mmap.restype = ctypes.c_void_p
 
 
 class JoinedMap:
@@ -38,10 +37,11 @@ class JoinedMap:
         self.starts = np.cumsum(np.r_[1, -(-sizes // mmap.PAGESIZE)]) * mmap.PAGESIZE
         self.random_map = mmap.mmap(-1, int(self.starts[-1]), mmap.MAP_PRIVATE, mmap.PROT_READ)
         self.bytes = np.frombuffer(self.random_map, np.uint8)
+        self.unchecked = Unchecked(self.random_map)
         self._files: dict[int, FileRef] = {}
         self._windows: dict[int, Array] = {}
         self._looked_at = time.monotonic()
-        self._events: int = _libc.inotify_init1(os.O_CLOEXEC) if sys.platform == "linux" else -1
+        self._events: int = libc.inotify_init1(os.O_CLOEXEC) if sys.platform == "linux" else -1
         self._is_watched = self._events >= 0
         if self._is_watched:
             weakref.finalize(self, os.close, self._events).atexit = False
@@ -57,11 +57,12 @@ class JoinedMap:
         if number in self._files:
             return
         opened, start, size = file.open(), int(self.starts[number]), file.identity.size
+        assert isinstance(opened.raw, RawFile)
         address, descriptor = self.bytes.ctypes.data + start, opened.raw.descriptor
-        if _libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+        if libc.mmap(address, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.path)
         self.random_map.madvise(mmap.MADV_RANDOM, start, size)
-        if self._is_watched and _libc.inotify_add_watch(self._events, b"/proc/self/fd/%d" % descriptor, _IN_MODIFY) < 0:
+        if self._is_watched and libc.inotify_add_watch(self._events, b"/proc/self/fd/%d" % descriptor, _IN_MODIFY) < 0:
             self._is_watched = False
         self._files[number] = file
         file.check()
@@ -92,8 +93,17 @@ class JoinedMap:
             self.random_map.madvise(mmap.MADV_WILLNEED, start - start % mmap.PAGESIZE, size + start % mmap.PAGESIZE)
         return self.random_map[start : start + size]
 
+    def pieces(self, starts: Array, stops: Array) -> list[Any]:
+        """Each range as a buffer, which the caller must copy."""
+        if self.unchecked:
+            self.unchecked.check(starts, stops)
+        data = self.bytes.data
+        return [data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
+
     def take(self, addresses: Array, width: int) -> Array:
         """`width` bytes from each address, end to end, as a one-dimensional array."""
+        if self.unchecked:
+            self.unchecked.check(addresses, addresses + width)
         if (windows := self._windows.get(width)) is None:
             count = len(self.bytes) - width + 1
             windows = self._windows[width] = np.ndarray(count, f"V{width}", self.random_map, strides=(1,))

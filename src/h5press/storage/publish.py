@@ -12,6 +12,7 @@ from typing import Any
 
 import h5py
 
+from h5press.errors import is_url
 from h5press.storage.files import beside, forget_hdf5_objects, is_being_read, kept_versions
 from h5press.storage.index import Keep, new_name
 
@@ -179,8 +180,9 @@ class WriteBehind:
         self._thread = ThreadPoolExecutor(1, "h5press-sync")
         self._syncs: list[Future[None]] = []
 
-    def add(self, path: Path) -> None:
-        self._syncs.append(self._thread.submit(sync, path))
+    def add(self, path: str | Path) -> None:
+        if not is_url(path):
+            self._syncs.append(self._thread.submit(sync, Path(path)))
 
     def nudge(self, path: Path) -> None:
         """For a file that is still growing."""

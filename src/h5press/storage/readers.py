@@ -46,6 +46,10 @@ class Reader:
         skipped = start % int(np.prod(self.shape[axis + 1 :], dtype=np.int64))
         return self.block([*box, *map(range, self.shape[axis + 1 :])]).reshape(-1)[skipped : skipped + stop - start]
 
+    def in_passing(self, start: int, stop: int) -> Array:
+        """As `flat`, for a caller that goes through all of the dataset in order, and checks it itself."""
+        return self.flat(start, stop)
+
     def pieces(self, starts: Array, stops: Array) -> list[Any]:
         """The bytes of several flat ranges, as buffers that the caller must copy."""
         return [self.flat(start, stop).view(np.uint8).data for start, stop in zip(starts.tolist(), stops.tolist())]

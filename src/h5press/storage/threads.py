@@ -12,7 +12,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 THREADED_COPY_BYTES = 4 << 20
-_MOST_THREADS = 8
+_MOST_THREADS, _MOST_WAITING = 8, 16
 
 
 @cache
@@ -55,3 +55,14 @@ def spread(function: Callable[[T], R], items: Sequence[T], worthwhile: bool = Tr
     for helper in helpers:
         helper.result()
     return [results[position] for position in range(len(items))]
+
+
+def overlap(function: Callable[[T], R], items: Sequence[T], is_remote: bool) -> list[R]:
+    """`list(map(function, items))`, all at once where each waits for a bucket."""
+    if not is_remote or len(items) <= 1:
+        return list(map(function, items))
+    threads = ThreadPoolExecutor(_MOST_WAITING, "h5press-wait")
+    try:
+        return list(threads.map(function, items))
+    finally:
+        threads.shutdown(cancel_futures=True)

@@ -6,7 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from h5press.format.checksums import SEGMENT_BYTES, Segment, SegmentHasher, Tallies, collect, digest_of, read_segments
+from h5press.format.block_hashes import SEGMENT_BYTES
+from h5press.format.checksums import Segment, SegmentHasher, Tallies, collect, digest_of, read_segments
 from h5press.format.folder.large_cells import has_large_cells, summaries_in, summary_dtype
 from h5press.format.runs import Runs
 from h5press.format.schema import Column, Schema
@@ -14,7 +15,7 @@ from h5press.format.statistics import Tally, has_range, tally
 from h5press.format.streams import StreamReader, Streams, Stretch, windows
 from h5press.format.table import Pack
 from h5press.storage.files import Array
-from h5press.storage.threads import spread
+from h5press.storage.threads import overlap, spread
 
 _STRETCH_BYTES = 16 * SEGMENT_BYTES
 _SAMPLED_ROWS, _MOST_SAMPLED_BYTES = 24, 32 << 20
@@ -53,8 +54,10 @@ def _from_summaries(rows: Runs, column: Column) -> tuple[list[str], list[Tally]]
     hasher, tallies = SegmentHasher(), list[Tally]()
     for window in windows(rows.length):
         found = np.empty(len(window), summary_dtype(column))
-        for part, place, local in rows.by_part(window):
-            found[place] = summaries_in(cast(Pack, part), column.name)[local]
+        visits = list(rows.by_part(window))
+        own = overlap(lambda visit: summaries_in(cast(Pack, visit[0]), column.name)[visit[2]], visits, rows.is_remote)
+        for (_, place, _), summaries in zip(visits, own):
+            found[place] = summaries
         hasher.add(found["hash"].copy().view(np.uint8))
         if has_range(column):
             plain = float if found["low"].dtype.kind == "f" else int
@@ -69,6 +72,6 @@ def _sample(rows: Runs, column: Column) -> Array:
     """For the histogram, from a few rows."""
     count = min(_SAMPLED_ROWS, rows.length, _MOST_SAMPLED_BYTES * rows.length // column.streams["values"].nbytes)
     chosen = np.linspace(0, rows.length - 1, count).astype(np.int64).tolist()
-    parts = [rows.read([column.name], range(row, row + 1))[0].values for row in chosen]
+    parts = overlap(lambda row: rows.read([column.name], range(row, row + 1))[0].values, chosen, rows.is_remote)
     sampled = replace(column, size=sum(map(len, parts)))
     return np.concatenate([np.empty(0), *(found.sample for part in parts if (found := tally(part, sampled)))])

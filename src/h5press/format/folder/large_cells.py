@@ -3,7 +3,7 @@
 import numpy as np
 from xxhash import xxh3_128
 
-from h5press.format.checksums import SEGMENT_BYTES
+from h5press.format.block_hashes import SEGMENT_BYTES
 from h5press.format.readable import Readable
 from h5press.format.schema import Column
 from h5press.format.statistics import has_range

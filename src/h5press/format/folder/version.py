@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from h5press.errors import FileError
+from h5press.errors import FileError, RecipeError, is_url
 from h5press.format.records import is_pack, read_record, to_json
 from h5press.format.runs import Runs
 from h5press.format.schema import Schema
 from h5press.format.table import Pack, Table
-from h5press.storage.files import FileRef
+from h5press.storage.files import FileRef, Identity, hdf5_errors, shared_ref
 from h5press.storage.index import FILE_NAME, REPAIR, SHARDS, pack_path
+from h5press.storage.remote.buckets import Status
+from h5press.storage.remote.urls import Place, place
 
 FOLDER_LAYOUT = "folder"
 
@@ -24,7 +27,7 @@ class Shard(Pack):
     """A pack that is opened only when it is read, and must then be the one that is described.
 
     `storage` is a fingerprint of the options that it was written with, and is empty for work that is only to be copied.
-    `stamp` is its time of modification when it was last known to be whole.
+    `stamp` is its time of modification when it was last known to be whole, or in a bucket stands for its ETag.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class Shard(Pack):
     @cached_property
     def _opened(self) -> tuple[FileRef, dict[str, Any]]:
         try:
-            file = FileRef.to(self.path)
+            file = shared_ref(self.path, Identity(0, self._size, 0)) if is_url(self.path) else FileRef.to(self.path)
         except FileNotFoundError:
             raise FileError(f"The shard {self.path} is missing. {REPAIR}") from None
         if (size := file.identity.size) != self._size:
@@ -78,9 +81,10 @@ class Shard(Pack):
                 f"The shard {self.path} has {size:,} bytes, not {self._size:,}: it is truncated, or is another file. "
                 f"{REPAIR}"
             )
-        manifest = json.loads((read_record(file, "schema") if is_pack(file) else None) or b"{}")
-        if manifest.get("digest") != self._digest:
-            raise FileError(f"The shard {self.path} has been swapped for another file. {REPAIR}")
+        with hdf5_errors(self.path):
+            manifest = json.loads((read_record(file, "schema") if is_pack(file) else None) or b"{}")
+            if manifest.get("digest") != self._digest:
+                raise FileError(f"The shard {self.path} has been swapped for another file. {REPAIR}")
         return file, manifest
 
     @cached_property
@@ -96,12 +100,16 @@ class Shard(Pack):
         return Schema.from_json(self.manifest, self.path)
 
     @property
-    def damage_marker(self) -> Path:
-        return Path(self.path).with_suffix(".damaged")
+    def damage_marker(self) -> Place:
+        return place(self.path).with_suffix(".damaged")
+
+    def is_as_listed(self, listed: Mapping[str, Status]) -> bool:
+        status = listed.get(self.name)
+        return status is not None and status.tag == self.stamp and self.damage_marker.name not in listed
 
     def mark_damaged(self) -> None:
         """For the next update, which trusts a shard that looks as it did. A reader may have no right to write."""
-        with suppress(OSError):
+        with suppress(OSError, RecipeError):
             self.damage_marker.touch()
 
 

@@ -13,6 +13,8 @@ from h5press.format.types import ENCODED_LEAVES
 from h5press.format.writing.skeleton import Style
 from h5press.storage.files import Array
 
+_OPENING = ("schema", "classes", "blocks", "shards", "runs")
+
 
 def new_manifest(schema: Schema, digest: str, style: Style) -> dict[str, Any]:
     return {
@@ -35,7 +37,8 @@ def size_records(schema: Schema, measure: Callable[[Column], Array]) -> dict[str
 
 
 def write_metadata(file: h5py.File, manifest: dict[str, Any], records: Mapping[str, bytes]) -> None:
-    for name, data in {"schema": to_json(manifest), **records}.items():
+    """What opening needs is written last, where a reader of an object finds it with one request."""
+    for name, data in sorted({"schema": to_json(manifest), **records}.items(), key=lambda pair: pair[0] in _OPENING):
         write_record(file, name, data)
     file.attrs["length"] = manifest["length"]
     for name in ("digest", "created", "source", "transform", "commit"):

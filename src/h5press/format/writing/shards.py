@@ -1,13 +1,16 @@
 """Writes a shard from start to end, in one process."""
 
 import io
+import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import h5py
 
-from h5press.format.checksums import Checksums, SegmentHasher, digest_of, unlike_written
+from h5press.format.block_hashes import BlockHashes, blocks_record
+from h5press.format.checksums import BlockHasher, Checksums, SegmentHasher, digest_of, unlike_written
 from h5press.format.damage import shard_damage
 from h5press.format.folder.large_cells import CellSummaries, has_large_cells
 from h5press.format.folder.version import Shard
@@ -19,35 +22,67 @@ from h5press.format.writing.blocks import add_cuts, write_blocks
 from h5press.format.writing.metadata import new_manifest, size_records, write_metadata
 from h5press.format.writing.skeleton import Style, allocate, new_file
 from h5press.storage.files import Array
-from h5press.storage.index import new_name
+from h5press.storage.index import name_under
+from h5press.storage.remote.buckets import upload
+from h5press.storage.remote.urls import Place
+from h5press.storage.scratch import here
 
 
-def write_shard(folder: Path, rows: Readable, style: Style, edges: Sequence[int] | None = None) -> Shard:
+class Shelf(NamedTuple):
+    """Where shards are kept. For a bucket each is written in `scratch` first. `number` is the run's index's."""
+
+    folder: Place
+    scratch: Path
+    number: int = 0
+
+    def new_path(self) -> Path:
+        return here(self.folder if isinstance(self.folder, Path) else self.scratch) / f"{name_under(self.number)}.h5"
+
+    def keep(self, path: Path, schema: Schema, digest: str, storage: str) -> Shard:
+        shard = Shard.written(path, schema, digest, storage)
+        if isinstance(self.folder, Path):
+            return shard
+        try:
+            status = upload(str(path), str(self.folder / path.name))
+        finally:
+            os.unlink(path)
+        kept = Shard(str(self.folder), **shard.to_json())
+        kept.schema, kept.stamp = schema, status.tag
+        return kept
+
+
+def write_shard(shelf: Shelf, rows: Readable, style: Style, edges: Sequence[int] | None = None) -> Shard:
     """A shard with a `storage` is for keeping, so it is read back. Any other is checked when it is copied."""
-    streams, path = Streams.of(rows, edges), folder / f"{new_name()}.h5"
+    streams, path = Streams.of(rows, edges), shelf.new_path()
     schema, reader = streams.schema, StreamReader(streams)
     checksums: Checksums = {name: {} for name in schema.columns}
+    block_hashes: BlockHashes = {}
     large = {name: CellSummaries(rows, c) for name, c in schema.columns.items() if style.storage and has_large_cells(c)}
     with new_file(path, style.recipe) as file, path.open("r+b", buffering=0) as raw:
         for (name, role), target in allocate(file, schema, style, is_shard=True).items():
-            column, hasher = schema.columns[name], SegmentHasher()
+            column, hasher, block_hasher = schema.columns[name], SegmentHasher(), BlockHasher()
             for _, stretch in streams.stretches(column, role, target.unit()):
                 blocks = reader.blocks_to_write(column, role, stretch.start, stretch.stop, target.offset is None)
                 chunks = io.BytesIO()
                 for data in blocks:
                     hasher.add(data)
+                    if style.storage and target.offset is not None:
+                        block_hasher.add(data)
                     if role == "values" and name in large:
                         large[name].add(data)
                 cuts = write_blocks(raw.fileno(), target, stretch.start, blocks, chunks)
                 chunks.seek(0)
                 add_cuts(file, chunks, cuts)
-            checksums[name][role] = hasher.hashes()
-        sizes = size_records(schema, partial(measured_shapes, rows)) if style.storage else {}
-        digest = describe_shard(file, schema, style, checksums, {n: found.found for n, found in large.items()}, sizes)
-    shard = Shard.written(path, schema, digest, style.storage)
-    if style.storage and (cause := shard_damage(Shard(str(folder), **shard.to_json()))):
+            checksums[name][role], block_hashes[name, role] = hasher.hashes(), block_hasher.numbers()
+        others = {}
+        if style.storage:
+            others = size_records(schema, partial(measured_shapes, rows))
+            others["blocks"] = blocks_record(file, schema, block_hashes)
+        digest = describe_shard(file, schema, style, checksums, {n: found.found for n, found in large.items()}, others)
+    written = Shard.written(path, schema, digest, style.storage).to_json()
+    if style.storage and (cause := shard_damage(Shard(str(path.parent), **written))):
         raise unlike_written(cause)
-    return shard
+    return shelf.keep(path, schema, digest, style.storage)
 
 
 def describe_shard(

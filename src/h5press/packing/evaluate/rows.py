@@ -25,6 +25,7 @@ from h5press.sources import code
 from h5press.sources.base import SKIP, Source
 from h5press.sources.copies import own_copy
 from h5press.storage.buffers import keep_freed_memory
+from h5press.storage.scratch import here
 
 _GROUP_BYTES, _COLUMN_BYTES, _GROUP_SECONDS = 1 << 20, 4 << 10, 0.25
 _MOST_ITEMS, _MOST_COLUMN_ROWS = 1024, 32768
@@ -198,7 +199,7 @@ class Evaluation:
 
         def watched(index: int) -> Any:
             if task.trace:
-                task.trace.write_text(source.locate(index))
+                here(task.trace).write_text(source.locate(index))
             seed(index)
             return produce(index)
 

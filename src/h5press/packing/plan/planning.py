@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from h5press.dependencies.fingerprint import fingerprint
 from h5press.dependencies.uses import Journal
@@ -61,7 +62,7 @@ def watching_state(job: Job, plan: Plan) -> Iterator[None]:
 def make_plan(job: Job) -> Plan | None:
     """None if there is nothing to write."""
     if job.recipe.exists == "skip" and job.has_output:
-        table = open_table(FileRef.to(job.output))
+        table = open_table(FileRef.to(str(job.output)))
         job.note("The output exists, so it is left as it is.")
         job.finish(table.length, table.digest, table.stored_bytes, dry_run=job.recipe.dry_run)
         return None
@@ -70,7 +71,7 @@ def make_plan(job: Job) -> Plan | None:
         preparation.open_source(job)
     plan = _empty_plan(job)
     with watching_state(job, plan):
-        plan.pieces = find_reusable(job, plan.checkpoint, plan.survey, plan.rule)
+        plan.pieces = find_reusable(job, plan.checkpoint, plan.journal, plan.survey, plan.rule)
         job.resumable = True
         if plan.pieces and plan.survey is not None:
             _spot_check(job, plan)
@@ -88,14 +89,14 @@ def _empty_plan(job: Job) -> Plan:
     inputs, cache = job.source.inputs(), job.handle.cache
     survey = None if inputs is None else preparation.survey_of(inputs)
     # A stage that is tried again must find its own pieces, whatever the transform has done since.
-    rule = cache["rule"] = cache.get("rule") or Rule(job.source, job.pipeline, job.output, job.touched)
+    rule = cache["rule"] = cache.get("rule") or Rule(job.source, job.pipeline, job.local, job.base_folder, job.touched)
     if job.state:
         raise DataError(f"The scan cannot be tried again, because {job.state}. Run the pack again.")
     by_position = survey is None and (preparation.source_name(job), job.source.length)
     sizes = (min(job.shard_size, MOST_HELD_BYTES), job.shard_size * SMALL_SHARE) if job.is_folder else ()
-    checkpoint = Checkpoint(job.work, job.shard_folder, fingerprint([rule.parts, by_position]), *sizes)
-    journal = Journal(job.handle.folder if job.recipe.dry_run else job.work, checkpoint.rule)
-    job.pipeline.watching = journal, str(job.output), survey is not None
+    checkpoint = Checkpoint(job.head_folder, job.shelf, job.index, fingerprint([rule.parts, by_position]), *sizes)
+    journal = Journal(job.handle.folder if job.recipe.dry_run else job.head_folder, checkpoint.rule, job.index)
+    job.pipeline.watching = journal, str(job.local), survey is not None
     job.needs_resume_option = survey is None
     return Plan([], rule, inputs and inputs.keys, survey, checkpoint, journal, Dispatcher(job, survey, rule.state))
 
@@ -124,8 +125,10 @@ def _note_pruning(job: Job) -> None:
         return
     if job.is_folder:
         count = len(job.index.versions) - len(pruned(job.output, job.index, job.keep).versions)
+    elif isinstance(output := job.output, Path):
+        count = sum(v.suffix == ".h5" and not v.samefile(output) for v in prunable_versions(output, job.keep))
     else:
-        count = sum(v.suffix == ".h5" and not v.samefile(job.output) for v in prunable_versions(job.output, job.keep))
+        return job.note("A bucket keeps no earlier versions of one file, whatever `keep` says. A folder pack does.")
     if count:
         job.note(f"`keep` no longer covers {count:,} of the earlier versions, so the update deletes them.")
     if job.keep == Keep() and any(entry.pinned for entry in job.index.versions):
@@ -147,6 +150,6 @@ def _report(job: Job, plan: Plan) -> None:
         job.note(f"{todo:,} inputs are new, changed or were bad, and {removed:,} are gone.")
     if length and (refusal := shrink_refusal(job, reused + todo)):
         job.note(f"The run may stop: {refusal}")
-    is_same = previous and not (todo or removed or job.needs_repair) and preparation.has_same_wrapping(job)
+    is_same = previous and not (todo or removed or job.must_be_rewritten) and preparation.has_same_wrapping(job)
     size = previous.stored_bytes if previous else 0
     job.finish(reused + todo, None, size, evaluated=todo, reused=reused, changed=not is_same, dry_run=True)

@@ -25,6 +25,7 @@ from h5press.sources.opening import open_path, refuse_ignored_options
 from h5press.sources.programs import from_code
 from h5press.storage.files import Array
 from h5press.storage.index import VERSIONS, DamagedIndexError, read_index
+from h5press.storage.remote.urls import real_place
 
 _LAYOUT_OPTIONS = "compression layout shape_suffix encoding store_str_as_vlen file_kwds col_kwds".split()  # noqa: SIM905
 
@@ -38,7 +39,7 @@ def _open_previous_version(job: Job) -> None:
         job.index, job.needs_repair = rebuilt_index(job.output), True
     for entry in job.index.current_first() if job.recipe.exists == "update" else ():
         try:
-            previous = open_pack(job.output / VERSIONS / entry.file)
+            previous = open_pack(str(job.output / VERSIONS / entry.file))
             check_records(previous)
             if previous.digest == entry.digest:
                 job.previous = previous
@@ -56,9 +57,9 @@ def open_previous(job: Job) -> None:
         _open_previous_version(job)
     elif job.recipe.exists == "update" and job.output.exists():
         try:
-            job.previous = open_pack(job.output)
+            job.previous = open_pack(str(job.output))
         except FileError as error:
-            is_hdf5 = job.output.suffix.lower() in (".h5", ".hdf5", ".hdf") or h5py.is_hdf5(job.output)
+            is_hdf5 = job.output.suffix.lower() in (".h5", ".hdf5", ".hdf") or h5py.is_hdf5(job.local)
             advice = "To replace it, pass --exists overwrite." if is_hdf5 else "Name another output, such as train.h5."
             raise OutputExistsError(f"{error}\n{advice}") from None
 
@@ -80,7 +81,7 @@ def open_source(job: Job) -> None:
         source = from_code(recipe.source, job.code_folder, recipe.seed or 0)
     else:
         source = open_path(recipe, job.handle.folder)
-    if source.kind != "hdf5" and recipe.source and os.path.realpath(recipe.source) == str(job.output):
+    if source.kind != "hdf5" and recipe.source and real_place(recipe.source) == job.output:
         raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
     refuse_ignored_options(source, recipe)
     source.is_transformed = pipeline.transform is not None
@@ -106,13 +107,13 @@ def survey_of(inputs: Inputs) -> Array:
 def source_name(job: Job) -> str:
     """Relative to the output, so that the pack holds no absolute path and the two can move together."""
     location = job.source.location
-    return os.path.relpath(os.path.realpath(location), job.output.parent) if os.path.isabs(location) else location
+    return os.path.relpath(os.path.realpath(location), job.base_folder) if os.path.isabs(location) else location
 
 
 def path_shortener(job: Job) -> Callable[[str], str]:
     """Makes a message about an input fit to be kept in a pack that others will get."""
     relative = {
-        folder + os.sep: os.path.relpath(os.path.realpath(folder), job.output.parent)
+        folder + os.sep: os.path.relpath(os.path.realpath(folder), job.base_folder)
         for folder in (job.recipe.root, os.path.dirname(job.source.location))
         if folder and os.path.isabs(folder) and folder != os.sep
     }

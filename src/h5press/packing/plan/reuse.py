@@ -4,11 +4,13 @@ One rule serves both: work is kept only if the fingerprints of its inputs and of
 """
 
 import os
+from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from h5press.dependencies.uses import Journal
+from h5press.dependencies.uses import Journal, Uses
 from h5press.errors import FileError
 from h5press.format.damage import find_damage, shard_damage
 from h5press.format.folder.large_cells import has_large_cells
@@ -28,13 +30,17 @@ from h5press.packing.plan.preparation import has_same_wrapping
 from h5press.packing.plan.rule import Rule
 from h5press.packing.workers.dispatch import ENDLESS
 from h5press.storage.files import Array
+from h5press.storage.remote.buckets import Status
+from h5press.storage.remote.pages import pages
+from h5press.storage.remote.urls import Url
+from h5press.storage.threads import overlap
 
 _FEWEST_SHUFFLED_ROWS = 10_000
 
 
-def find_reusable(job: Job, checkpoint: Checkpoint, survey: Array | None, rule: Rule) -> list[Piece]:
+def find_reusable(job: Job, checkpoint: Checkpoint, journal: Journal, survey: Array | None, rule: Rule) -> list[Piece]:
     rule.forget_kept()
-    previous, finished = job.previous, _interrupted_work(job, checkpoint, rule, survey is not None)
+    previous, finished = job.previous, _interrupted_work(job, checkpoint, journal, rule, survey is not None)
     try:
         before = previous.ledger() if previous else None
     except FileError:
@@ -68,9 +74,9 @@ def _without_inputs(ledger: Array, keys: list[int]) -> Array:
     return ledger
 
 
-def _interrupted_work(job: Job, checkpoint: Checkpoint, rule: Rule, has_keys: bool) -> list[Piece]:
-    journal = Journal(checkpoint.folder, checkpoint.rule)
-    uses, is_ours = journal.read(), (has_keys or job.resumable) and checkpoint.has_pieces()
+def _interrupted_work(job: Job, checkpoint: Checkpoint, journal: Journal, rule: Rule, has_keys: bool) -> list[Piece]:
+    is_ours = (has_keys or job.resumable) and checkpoint.has_pieces()
+    uses = Journal(checkpoint.folder, checkpoint.rule, job.index).read() if is_ours else Uses()
     if is_ours and (reason := rule.change_since(uses) or (uses.primed and not has_keys and "the first row matters")):
         job.note(f"The work of an earlier run is not used, because {reason}.")
         is_ours = False
@@ -137,31 +143,44 @@ def _damaged_rows(job: Job, previous: Table, is_same: bool) -> list[tuple[int, i
             job.note(f"The previous file is damaged ({found}). Those rows are evaluated again.")
         return [(found.start, found.stop) for found in damage]
     large, damaged = {name for name, column in previous.schema.columns.items() if has_large_cells(column)}, []
-    for number, shard in enumerate(previous.shards):
-        job.check_cancelled()
-        if cause := _shard_damage(job, shard, large, is_same):
+    listed = job.shard_folder.listing() if isinstance(job.shard_folder, Url) else None
+    causes = overlap(partial(_shard_damage, job, listed, large, is_same), previous.shards, listed is not None)
+    for number, cause in enumerate(causes):
+        if cause:
             job.note(f"{cause} Its rows are evaluated again. Earlier versions that use it stay damaged.")
             damaged.append(number)
     runs = np.flatnonzero(np.isin(previous.runs[:, 0], damaged))
     return list(zip(previous.edges[runs].tolist(), previous.edges[runs + 1].tolist()))
 
 
-def _shard_damage(job: Job, shard: Shard, large: set[str], is_same: bool) -> str | None:
-    """A shard is trusted if it looks as it did when it was last found whole. A copy of the pack is read once."""
-    try:
+def _look_at(shard: Shard, listed: Mapping[str, Status] | None) -> tuple[int, int, bool]:
+    """Its size and stamp as they are now, and whether it has been marked as damaged."""
+    if listed is None:
         status = os.stat(shard.path)
+        return status.st_size, status.st_mtime_ns, shard.damage_marker.exists()
+    if shard.name not in listed:
+        raise FileNotFoundError
+    return listed[shard.name].size, listed[shard.name].tag, shard.damage_marker.name in listed
+
+
+def _shard_damage(
+    job: Job, listed: Mapping[str, Status] | None, large: set[str], is_same: bool, shard: Shard
+) -> str | None:
+    """A shard is trusted if it looks as it did when it was last found whole. A copy of the pack is read once."""
+    job.check_cancelled()
+    try:
+        size, stamp, is_marked = _look_at(shard, listed)
     except FileNotFoundError:
-        return shard_damage(shard)
-    stamp = xxh3_64_intdigest(f"{shard.name} {status.st_mtime_ns}".encode())
-    looks_the_same = status.st_size == shard.stored_bytes and (
-        status.st_mtime_ns == shard.stamp or job.touched.get(stamp)
-    )
-    is_trusted = looks_the_same and not shard.damage_marker.exists()
+        return f"The shard {shard.path} is missing."
+    key = xxh3_64_intdigest(f"{shard.name} {stamp}".encode())
+    is_trusted = size == shard.stored_bytes and (stamp == shard.stamp or job.touched.get(key)) and not is_marked
+    if listed is not None and not is_trusted:
+        pages.forget(shard.path)
     cause = None if is_trusted and is_same else shard_damage(shard, large if is_trusted else ())
     if cause is None and not is_trusted and not job.recipe.dry_run:
-        job.touched.remember(stamp, 1)
+        job.touched.remember(key, 1)
         shard.damage_marker.unlink(missing_ok=True)
-    shard.stamp = status.st_mtime_ns
+    shard.stamp = stamp
     return cause
 
 

@@ -51,7 +51,8 @@ def _doubt(held: dict[str, str]) -> str | None:
 class Rule:
     """`parts` has a fingerprint of each thing, named as a rebuild gives its reason."""
 
-    def __init__(self, source: Source, pipeline: Pipeline, output: Path, touched: Touched) -> None:
+    def __init__(self, source: Source, pipeline: Pipeline, output: Path, base: Path, touched: Touched) -> None:
+        self._base = base
         recipe, self._pipeline, self._output, self._touched = pipeline.recipe, pipeline, output, touched
         walks, settings = self._walks(), Walk((source.settings(), source.factory))
         self._code = _unloaded.get(_key(walks)) or self._described(walks)
@@ -105,7 +106,7 @@ class Rule:
             uses = Uses(**table.json_record("uses", {}))
         except FileError:
             return Uses(state="its record of what the transform used is damaged")
-        return uses.with_paths(lambda path: os.path.normpath(self._output.parent / path))
+        return uses.with_paths(lambda path: os.path.normpath(self._base / path))
 
     def change_since(self, uses: Uses) -> str | None:
         return self._doubt or uses.change(self._touched, str(self._output)) or self._named.news(uses)
@@ -142,7 +143,7 @@ class Rule:
         uses.own = {key: files for key, files in own.items() if key in current}
         uses.files = {path: mark for path, mark in uses.files.items() if path not in uses.written}
         uses.written = dict.fromkeys(uses.written.keys() & self._named_now().files.keys(), True)
-        return uses.with_paths(lambda path: os.path.relpath(path, self._output.parent))
+        return uses.with_paths(lambda path: os.path.relpath(path, self._base))
 
     def remember(self, watch: Watch) -> None:
         """A model that a transform has loaded does not make it another transform."""

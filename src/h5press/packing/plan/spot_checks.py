@@ -7,14 +7,15 @@ import numpy as np
 from h5press.errors import DataError
 from h5press.format.cells import Cells
 from h5press.format.encode import convert
+from h5press.format.folder.version import Shard
 from h5press.format.readable import positions
-from h5press.format.runs import expand
 from h5press.format.types import unify
-from h5press.packing.checkpoint import Checkpoint
 from h5press.packing.job import Job
 from h5press.packing.pieces import Group, Piece, Seen, is_mixed
 from h5press.packing.workers.dispatch import ENDLESS, Dispatcher
 from h5press.packing.workers.sequence import StateFoundError
+from h5press.storage.hashes import expand
+from h5press.storage.remote.urls import place, remove
 
 _SAMPLES = 3
 
@@ -47,11 +48,14 @@ def _evaluate(job: Job, dispatcher: Dispatcher, inputs: range) -> Group | None:
     dispatcher.todo.append((inputs.start, inputs.stop))
     dispatcher.structure = None
     try:
-        results = list(dispatcher.run(Checkpoint(job.handle.folder, job.handle.folder, "")))
+        results = list(dispatcher.run(job.passing_checkpoint(job.cluster is not None)))
     except (DataError, StateFoundError):
         dispatcher.todo.clear()
         return None
-    return Group.join([_cells(piece, slice(None), piece.seen) for result in results for piece in result.pieces])
+    pieces = [piece for result in results for piece in result.pieces]
+    group = Group.join([_cells(piece, slice(None), piece.seen) for piece in pieces])
+    remove([place(piece.table.path) for piece in pieces if isinstance(piece.table, Shard)])
+    return group
 
 
 def _cells(piece: Piece, entries: slice, seen: Seen | None = None) -> Group:

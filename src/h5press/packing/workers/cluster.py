@@ -27,7 +27,7 @@ class Cluster:
                 raise TimeoutError(f"The Dask cluster has had no worker for {_WAIT_SECONDS} seconds.") from None
         self.size: int = size or (sum(self._client.nthreads().values()) if self._client else core_count())
 
-    def run_everywhere(self, function: Callable[[], None]) -> None:
+    def run_everywhere(self, function: Callable[[], object]) -> None:
         """A plain executor cannot address its workers, so each is checked when it takes its first task."""
         if self._client:
             self._client.gather(

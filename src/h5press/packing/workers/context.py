@@ -5,10 +5,11 @@ import pickle
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import cloudpickle
 
@@ -21,6 +22,7 @@ from h5press.sources import code
 from h5press.sources.base import Source
 from h5press.sources.programs import pickle_source
 from h5press.storage.index import new_name
+from h5press.storage.scratch import here, stand_in_for
 
 T = TypeVar("T")
 
@@ -63,10 +65,11 @@ class Handle:
             return _local[self.folder]
         with _loading:
             if self.folder not in _visiting:
-                if not self.folder.is_dir():
+                if not here(self.folder).is_dir():
                     raise RecipeError(
                         f"A worker on {socket.gethostname()} cannot see {self.folder.parent.parent}. "
-                        "Every worker needs the output's folder, at the same path."
+                        "Every worker needs the output's folder, at the same path, unless the output is a folder pack "
+                        "in a bucket."
                     )
                 for older in list(_visiting)[:-1]:
                     del _visiting[older]
@@ -85,6 +88,10 @@ class Handle:
         header = h5press.__version__, [os.path.abspath(path) for path in sys.path], context.source.origin, expected
         (self.folder / "context").write_bytes(pickle.dumps((*header, *payload)))
 
+    def shared_names(self) -> list[str]:
+        """The files that tasks read. Those that they write have a suffix."""
+        return [path.name for path in self.folder.iterdir() if not path.suffix]
+
     def context(self) -> Context:
         cache = self.cache
         if "context" not in cache:
@@ -94,7 +101,9 @@ class Handle:
         return cache["context"]  # type: ignore[no-any-return]
 
     def _load(self) -> Context:
-        version, search_path, origin, expected, source, pipeline = pickle.loads((self.folder / "context").read_bytes())
+        version, search_path, origin, expected, source, pipeline = pickle.loads(
+            here(self.folder / "context").read_bytes()
+        )
         other_code = f"A worker on {socket.gethostname()} has other code than the process that runs the job"
         advice = (
             "Install the same code and libraries on every worker, and restart those that have imported an older one."
@@ -129,10 +138,26 @@ class Shared(Generic[T]):
         cache = self._handle.cache
         with _loading:
             if self._name not in cache:
-                cache[self._name] = pickle.loads((self._handle.folder / self._name).read_bytes())
+                cache[self._name] = pickle.loads(here(self._handle.folder / self._name).read_bytes())
         value: T = cache[self._name]
         return value
 
 
 def check_worker(handle: Handle) -> None:
     handle.context()
+
+
+class Lacks(NamedTuple):
+    names: list[str]
+
+
+def visit(handle: Handle, files: dict[str, bytes | None], function: Callable[..., T], *arguments: Any) -> T | Lacks:
+    """Runs a task on a worker that may share no disk with the job. Each file is sent once the worker has asked."""
+    with _loading:
+        stand_in_for(handle.folder)
+        lacking = {name: data for name, data in files.items() if not here(handle.folder / name).exists()}
+        if None in lacking.values():
+            return Lacks(list(lacking))
+        for name, data in lacking.items():
+            here(handle.folder / name).write_bytes(data or b"")
+    return function(*arguments)

@@ -83,7 +83,7 @@ class Dispatcher:
         if sequence.is_spoilt and job.pipeline.watch.state:
             raise RecipeError(f"{self.state}, so the transforms need one process. Drop `executor` and `devices`.")
         if sequence.first and not job.pipeline.watch.has_been_called:
-            evaluate(job.handle, Checkpoint(job.handle.folder, job.handle.folder, ""), True, self._here(sequence.first))
+            evaluate(job.handle, job.passing_checkpoint(False), True, self._here(sequence.first))
         if self._stream is not None and sequence.is_spoilt:
             sent = [item for task in sequence.waiting if isinstance(task.items, list) for item in task.items]
             self._stream, self._position = chain(map(pickle.loads, sent), self._stream), sequence.position

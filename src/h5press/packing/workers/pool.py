@@ -2,15 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from h5press.errors import DataError, WorkerLostError
 from h5press.packing.workers.cluster import Cluster
-from h5press.packing.workers.context import Handle, Shared, check_worker
+from h5press.packing.workers.context import Handle, Lacks, Shared, check_worker, visit
 from h5press.packing.workers.processes import ProcessPool, can_fork
 from h5press.storage.threads import core_count
 
@@ -33,7 +33,10 @@ class Workers:
         check_cancelled: Callable[[], None],
         cluster: Cluster | None = None,
         threads_each: int = 1,
+        sends_files: bool = False,
     ) -> None:
+        """With `sends_files`, a cluster's workers need not see the run's folder."""
+        self._sends_files = sends_files and cluster is not None
         self._handle, self._may_fork, self._check_cancelled = handle, may_fork, check_cancelled
         self._cluster, self._threads_each = cluster, threads_each
         self._undecided = wanted == "auto" and cluster is None
@@ -41,6 +44,10 @@ class Workers:
         self._in_processes = not self._undecided and self.count > 0
         self._pool: ProcessPool | None = None
         self._exported = False
+
+    @property
+    def is_cluster(self) -> bool:
+        return self._cluster is not None
 
     @property
     def inline(self) -> bool:
@@ -75,7 +82,15 @@ class Workers:
             self._handle.export(compare_code=self._cluster is not None)
             self._exported = True
             if self._cluster:
-                self._cluster.run_everywhere(partial(check_worker, self._handle))
+                self._cluster.run_everywhere(partial(self._sent(check_worker, None), self._handle))
+
+    def _sent(self, function: Callable[[T], R], lacking: Collection[str] | None = ()) -> Callable[[T], R | Lacks]:
+        """With the files that a worker is `lacking`, or for None with all."""
+        if not self._sends_files:
+            return function
+        folder, names = self._handle.folder, self._handle.shared_names()
+        files = {name: (folder / name).read_bytes() if lacking is None or name in lacking else None for name in names}
+        return partial(visit, self._handle, files, function)
 
     def _executor(self) -> Executor | None:
         if self._cluster:
@@ -91,7 +106,7 @@ class Workers:
 
         With `most_threads`, the work needs no process of its own, and on one machine it runs on threads.
         """
-        remaining, pending = iter(tasks), dict[Future[R], T]()
+        remaining, pending = iter(tasks), dict[Future[R | Lacks], T]()
         with ExitStack() as stack:
             threads = None
             if most_threads and self._cluster is None and self.count:
@@ -108,7 +123,7 @@ class Workers:
                     continue
                 while not lost and len(pending) < 2 * self.count and (task := next(remaining, _DONE)) is not _DONE:
                     try:
-                        pending[executor.submit(function, task)] = task
+                        pending[executor.submit(self._sent(function), task)] = task
                     except BrokenExecutor:
                         lost.append(task)
                 if not pending and not lost:
@@ -121,8 +136,10 @@ class Workers:
                     task = pending.pop(future)
                     if future.cancelled() or _is_loss(future.exception()):
                         lost.append(task)
+                    elif isinstance(result := future.result(), Lacks):
+                        pending[executor.submit(self._sent(function, result.names), task)] = task
                     else:
-                        yield future.result()
+                        yield result
                 if lost:
                     log.warning("A worker was lost. Its work is done again.")
                 for task in lost:
@@ -130,17 +147,17 @@ class Workers:
 
     def _run_alone(self, function: Callable[[T], R], task: Any) -> R:
         """Repeats a task whose worker died, noting each row, to tell bad luck from a row that kills workers."""
-        trace = self._handle.folder / f"trace-{id(task)}"
+        trace = self._handle.folder / f"{id(task)}.trace"
         task = task._replace(trace=trace) if hasattr(task, "trace") else task
         culprits: list[str] = []
         for _ in range(5):
             executor = self._executor()
             assert executor is not None
             try:
-                future = executor.submit(function, task)
+                future = executor.submit(self._sent(function, None), task)
                 while not wait([future], 0.2).done:
                     self._check_cancelled()
-                return future.result()
+                return cast(R, future.result())
             except Exception as error:
                 if not _is_loss(error):
                     raise

@@ -63,11 +63,11 @@ def create_file(job: Job, layout: Layout) -> Skeleton:
     needed = schema.nbytes - sum(spare) + max(spare, default=0)
     if needed > free and not (job.recipe.compression or job.recipe.col_kwds):
         raise FileError(
-            f"The disk is full: {job.output.name} needs {needed / 1e6:,.1f} MB more, and {job.output.parent} has "
+            f"The disk is full: {job.output.name} needs {needed / 1e6:,.1f} MB more, and {job.local.parent} has "
             f"{free / 1e6:,.1f} MB free. Make room."
         )
     path = job.handle.folder / f"{new_name()}.h5"
-    with new_file(path, job.recipe, job.cluster is not None) as file:
+    with new_file(path, job.recipe, job.file_workers.is_cluster) as file:
         return Skeleton(path, allocate(file, schema, job.style), 1.1 * schema.nbytes > free)
 
 
@@ -98,19 +98,19 @@ def fill_stretches(
 
 def fill_file(job: Job, layout: Layout, skeleton: Skeleton) -> list[Stretch]:
     """Returns the receipts. The tasks go in the order of the rows, so that shards can be given up as they pass."""
-    streams, is_shared, first_rows = layout.streams, job.cluster is not None, {}
+    streams, is_shared, first_rows = layout.streams, job.file_workers.is_cluster, {}
     for (name, role), target in skeleton.targets.items():
         for span, stretch in streams.stretches(streams.schema.columns[name], role, target.unit(is_shared)):
             first_rows[stretch] = span.start
     stretches, total = sorted(first_rows, key=first_rows.__getitem__), streams.schema.nbytes
-    tasks = in_tasks(stretches, max(1 << 20, min(SPAN_BYTES, total // (2 * max(1, job.workers.count)))))
+    tasks = in_tasks(stretches, max(1 << 20, min(SPAN_BYTES, total // (2 * max(1, job.file_workers.count)))))
     sizes = [sum(stretch.stop - stretch.start for stretch in task) for task in tasks]
     job.progress.start("fill", total, "B")
     job.progress.advance(sum(sizes[number] for number in skeleton.filled))
-    function = partial(fill_stretches, job.workers.share((streams, skeleton.targets)), skeleton.path, is_shared)
+    function = partial(fill_stretches, job.file_workers.share((streams, skeleton.targets)), skeleton.path, is_shared)
     todo, done = [task for task in enumerate(tasks) if task[0] not in skeleton.filled], 0
     passing = _last_uses(job, layout)
-    for result in job.workers.map(function, todo, useful_threads(stretches)):
+    for result in job.file_workers.map(function, todo, useful_threads(stretches)):
         skeleton.filled[result.number] = result
         if job.recipe.layout != "padded":  # for which this file is not what is published
             job.write_behind.nudge(skeleton.path)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from h5press.errors import FileError
+from h5press.format.block_hashes import BlockHashes
 from h5press.format.checksums import Checksums, Segment, Tallies, read_segments
 from h5press.format.damage import shard_damage
 from h5press.format.folder.version import Shard
@@ -28,6 +29,7 @@ class Verified:
     digest: str
     checksums: Checksums
     tallies: Tallies
+    blocks: BlockHashes
 
 
 def _check_shard(shard: Shard) -> None:
@@ -53,8 +55,9 @@ def hash_stretches(work: Shared[Pack | Streams], stretches: list[Stretch]) -> tu
 
 def read_back(job: Job, source: Pack | Streams, stretches: list[Stretch]) -> list[Segment]:
     job.progress.start("checksum", sum(stretch.stop - stretch.start for stretch in stretches), "B")
-    function, segments = partial(hash_stretches, job.workers.share(source)), []
-    for nbytes, found in job.workers.map(function, in_tasks(stretches), useful_threads(stretches)):
+    workers = job.file_workers if isinstance(source, Pack) else job.workers
+    function, segments = partial(hash_stretches, workers.share(source)), []
+    for nbytes, found in workers.map(function, in_tasks(stretches), useful_threads(stretches)):
         segments += found
         job.progress.advance(nbytes)
     return segments

@@ -4,9 +4,12 @@ tries again after throttling, a server's error, a time-out or a cut connection."
 import os
 import re
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from h5press.errors import RecipeError, is_machine_fault, missing_extra
 
@@ -23,10 +26,19 @@ class Status(NamedTuple):
     size: int
     etag: str
 
+    @property
+    def tag(self) -> int:
+        """The ETag as a positive number."""
+        return xxh3_64_intdigest(self.etag.encode()) >> 1 | 1
+
 
 @cache
 def _file_system(scheme: str, _process: int) -> Any:
     """A forked process cannot use its parent's."""
+    if scheme not in _EXTRAS:
+        from h5press.storage.remote.web import Web
+
+        return Web(scheme, MOST_REQUESTS)
     try:
         import fsspec
 
@@ -37,7 +49,7 @@ def _file_system(scheme: str, _process: int) -> Any:
 
 
 @contextmanager
-def _reaching(url: str) -> Iterator[Any]:
+def _reaching(url: str, action: str = "fetched") -> Iterator[Any]:
     """Only a missing object can make a bad row. Any other failure stops the run."""
     try:
         yield _file_system(url.partition(":")[0], os.getpid())
@@ -51,11 +63,11 @@ def _reaching(url: str) -> Iterator[Any]:
         if is_refusal or getattr(error, "code", None) in (401, 403) or str(error).startswith("Forbidden"):
             raise RecipeError(
                 f"Access to {url} is refused ({cause}). Check the credentials in the cloud's usual "
-                "settings, and their right to list and read it."
+                f"settings, and their right to {'list and read' if action == 'fetched' else 'write and delete'} it."
             ) from None
         if isinstance(error, MemoryError) or (is_machine_fault(error) and getattr(error, "filename", None)):
             raise  # this machine's own
-        raise ConnectionError(f"{url} cannot be fetched: {cause}") from None
+        raise ConnectionError(f"{url} cannot be {action}: {cause}") from None
 
 
 def _status(details: dict[str, Any]) -> Status:
@@ -90,11 +102,58 @@ def status_of(url: str) -> Status:
     return _status(details)
 
 
-def fetch(url: str) -> bytes:
+def fetch(url: str, start: int | None = None, stop: int | None = None) -> bytes:
     with _reaching(url) as store:
-        return bytes(store.cat_file(url.partition("://")[2]))
+        return bytes(store.cat_file(url.partition("://")[2], start=start, end=stop))
 
 
 def download(url: str, path: str) -> None:
     with _reaching(url) as store:
         store.get_file(url.partition("://")[2], path)
+
+
+def upload(path: str, url: str) -> Status:
+    """The object appears whole or not at all."""
+    with _reaching(url, "written") as store:
+        store.put_file(path, url.partition("://")[2])
+    if (status := status_of(url)).size != os.path.getsize(path):
+        raise ConnectionError(f"{url} has {status.size:,} bytes, and {os.path.getsize(path):,} were sent.")
+    return status
+
+
+def write(url: str, data: bytes) -> None:
+    with _reaching(url, "written") as store:
+        store.pipe_file(url.partition("://")[2], data)
+
+
+def create(url: str, data: bytes) -> bool:
+    """Writes it only if it is absent, and tells whether it did. The stores' libraries report a loss in many ways."""
+    try:
+        with _reaching(url, "written") as store:
+            store.pipe_file(url.partition("://")[2], data, mode="create")
+    except ConnectionError:
+        with suppress(FileNotFoundError):
+            return not status_of(url)
+        raise
+    return True
+
+
+def delete(*urls: str) -> None:
+    """One by one, since fsspec's bulk removal takes names for patterns."""
+
+    def delete_one(url: str) -> None:
+        with suppress(FileNotFoundError), _reaching(url, "deleted") as store:
+            store.rm_file(url.partition("://")[2])
+
+    with ThreadPoolExecutor(MOST_REQUESTS) as threads:
+        list(threads.map(delete_one, urls))
+
+
+def matching(pattern: str, folder: str, paths: list[str]) -> list[str]:
+    """The URLs of those paths below a folder that fit. A hidden name fits only a pattern that starts with a dot."""
+    from fsspec.utils import glob_translate
+
+    parts = [part if part == "**" else re.sub(r"\*+", "*", part) for part in pattern.split("/")]
+    dots = sum(part.startswith(".") for part in parts)
+    fitting = filter(re.compile(glob_translate("/".join(parts))).match, paths)
+    return [f"{folder}/{path}" for path in fitting if f"/{path}".count("/.") == dots]

@@ -1,0 +1,55 @@
+"""An object as a file that h5py can read."""
+
+import gc
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from h5press.storage.hashes import BLOCK_BYTES
+from h5press.storage.remote.pages import pages, wait_for
+from h5press.storage.remote.pieces import Extent
+
+_pauses: list[bool] = []
+os.register_at_fork(after_in_child=lambda: gc.enable() if any(_pauses) else None)
+os.register_at_fork(after_in_child=_pauses.clear)
+
+
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """h5py holds its lock while it waits for bytes. A collection in the thread that fetches them would need it too."""
+    _pauses.append(gc.isenabled() or any(_pauses))
+    gc.disable()
+    try:
+        yield
+    finally:
+        if _pauses and _pauses.pop() and not _pauses:
+            gc.enable()
+
+
+class RemoteFile(io.RawIOBase):
+    """Its two ends, where the metadata is, are fetched at once, so that many can be opened side by side."""
+
+    def __init__(self, url: str, tag: int, size: int) -> None:
+        self.path, self.tag, self.size = url, tag, size
+        self.address, self._position = pages.address_of(Extent(url, tag, 0, size)), 0
+        starts = self.address + np.array([0, max(0, size - BLOCK_BYTES // 2)])
+        wait_for(pages.request(starts, self.address + np.array([min(size, 1), size])))
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (self.size if whence == os.SEEK_END else self._position if whence else 0)
+        return self._position
+
+    def pread(self, size: int, offset: int) -> bytes:
+        start, stop = (self.address + min(edge, self.size) for edge in (offset, offset + size))
+        return b"".join(pages.parts([start], [stop])[0])
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        data = self.pread(len(target), self._position)
+        target[: len(data)] = data
+        self._position += len(data)
+        return len(data)
