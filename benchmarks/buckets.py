@@ -92,7 +92,7 @@ def fresh(function, *arguments, module="s3fs", keeps_cache=False):
 
 
 def first_epoch(peer, folder, is_tokens, workers):
-    """Rows a second, seconds to the first batch, classes in a batch, and the peak of memory. A slow one is cut short."""
+    """Rows a second, seconds to the first batch, classes in a batch, and peak memory. A slow one is cut short."""
     began, count, first, classes = time.perf_counter(), 0, None, []
     for labels in peer.batches(folder, is_tokens, workers):
         first, count = first or time.perf_counter() - began, count + len(labels)
@@ -173,7 +173,7 @@ def reading(server, case, x, count, peers=PEERS):
     yield fact(f"{case}: first batch (target: 1 s), and after a resume (2 s)", f"{first:.2f} s, {after:.2f} s")
     if not is_tokens:
         full = statistics.mean(len(set(generator(n).choice(labels, BATCH, False))) for n in range(200))
-        yield Line(f"{case}: classes in a batch", f"{classes:.0f}", "a full shuffle", [classes / full], 0.8)
+        yield Line(f"{case}: classes in a batch", f"{classes:.0f}", "a full shuffle", [float(classes / full)], 0.8)
     remove("cache", "ranks")
     server.traffic()
     with ProcessPoolExecutor(4, get_context("spawn")) as ranks:

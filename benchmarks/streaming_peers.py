@@ -67,7 +67,9 @@ class LitData:
     @staticmethod
     def batches(folder, is_tokens, workers):
         from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
+        from litdata.streaming import downloader
 
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = "true"
         options = {"item_loader": TokensLoader(WINDOW + 1)} if is_tokens else {}
         ds = StreamingDataset(url_of(folder), cache_dir="cache", shuffle=True, max_pre_download=8, **options)
         loader = StreamingDataLoader(
@@ -151,7 +153,15 @@ class MosaicStreaming:
         from streaming.base.util import clean_stale_shared_memory
 
         clean_stale_shared_memory()
-        ds = StreamingDataset(remote=url_of(folder), local="cache", shuffle=True, batch_size=BATCH)
+        ds = StreamingDataset(
+            remote=url_of(folder),
+            local="cache",
+            shuffle=True,
+            batch_size=BATCH,
+            shuffle_block_size=40 * BATCH,
+            num_canonical_nodes=4,
+            predownload=16 * BATCH,
+        )
         return (batch[1] for batch in DataLoader(ds, BATCH, num_workers=workers, collate_fn=joined_dicts))
 
 

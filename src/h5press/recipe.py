@@ -82,10 +82,12 @@ class Recipe(BaseModel):
 
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
     source: PathText | None = _option(
-        "A folder, a data file, a glob of tables, a URL of a folder or of tables, `file.py:name` or `module:name`."
+        "A folder, a data file, a glob of tables or a pack, here or at a URL; or `file.py:name` or `module:name`."
     )
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
-    output: PathText | None = _option("The HDF5 file to write, or a folder, as in `train/`, for a folder pack.")
+    output: PathText | None = _option(
+        "The HDF5 file to write, or a folder pack, as in `train/` or `s3://bucket/train`."
+    )
     shard_size: int | str | None = _option(
         "Makes a folder pack with shards of about this size: bytes, or text such as `64MB`. Default: 128MB."
     )

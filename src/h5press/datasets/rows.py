@@ -33,6 +33,7 @@ from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
 from h5press.storage.index import pack_path
 from h5press.storage.locate import Versions, expand_paths, open_files, split_path
+from h5press.storage.remote.pages import Arrival
 from h5press.storage.remote.urls import place
 from h5press.storage.selection import in_bounds, listed_rows
 
@@ -319,8 +320,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         remote = Remote(self._view.joined.row_bytes, self._fetch) if self._view.joined.is_remote else None
         return Loader(self, content, selection, batch_size, shuffle, only_copies=only_copies, remote=remote, **options)
 
-    def _fetch(self, positions: Array) -> None:
-        self._view.fetch(np.asarray(self._through_selection(positions)))
+    def _fetch(self, positions: Array) -> list[Arrival]:
+        return self._view.fetch(np.asarray(self._through_selection(positions)))
 
     def as_source(self) -> Source | None:
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""

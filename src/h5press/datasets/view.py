@@ -26,6 +26,7 @@ from h5press.format.types import ValueType
 from h5press.recipe import suggest
 from h5press.sources.table_files import find_column
 from h5press.storage.files import Array
+from h5press.storage.remote.pages import Arrival
 
 
 class ViewOptions(NamedTuple):
@@ -96,9 +97,8 @@ class View:
     def _owner(self, name: str) -> str:
         return name if name in self.joined.columns else self._shapes_of.get(name) or self.lengths_of[name]
 
-    def fetch(self, rows: Array) -> None:
-        if len(rows):
-            self.joined.runs.fetch(list(dict.fromkeys(map(self._owner, self.names))), rows)
+    def fetch(self, rows: Array) -> list[Arrival]:
+        return self.joined.runs.fetch(list(dict.fromkeys(map(self._owner, self.names))), rows)
 
     def _cells(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         if not self._is_derived and all(map(self.joined.columns.__contains__, names)):

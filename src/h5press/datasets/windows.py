@@ -29,6 +29,7 @@ from h5press.storage.files import Array, FileRef, StrPath
 from h5press.storage.hashes import expand
 from h5press.storage.joined_arrays import JoinedArrays
 from h5press.storage.locate import Versions
+from h5press.storage.remote.pages import Arrival
 from h5press.storage.selection import listed_rows
 from h5press.storage.threads import overlap
 
@@ -146,14 +147,14 @@ class WindowDataset(Dataset[dict[str, torch.Tensor]]):
                 stretch, done = stretch + 1, done + count
         return tokens
 
-    def _fetch(self, windows: Array) -> None:
+    def _fetch(self, windows: Array) -> set[Arrival]:
         """Each window is cut where its stretches end."""
         starts, stops = windows * self.stride, windows * self.stride + self.window_size + 1
         first = self._edges.searchsorted(starts, "right") - 1
         at = expand(first, counts := self._edges.searchsorted(stops) - first)
         low, high = (np.repeat(found, counts).clip(self._edges[at], self._edges[at + 1]) for found in (starts, stops))
         shifts = self._starts[at] - self._edges[at]
-        self._arrays.fetch(self._owners[at], low + shifts, high + shifts)
+        return self._arrays.fetch(self._owners[at], low + shifts, high + shifts)
 
     def _batch(self, windows: Array) -> dict[str, torch.Tensor]:
         tokens = self._tokens(windows)

@@ -81,7 +81,7 @@ class Gatherer:
         if not (chunked := self._chunked):
             return self._memory.pieces(starts, stops)
         if self._memory.is_remote:
-            wait_for(self._request(owners, starts, stops))
+            wait_for(self._request(owners, starts, stops, True))
 
         def piece(row: tuple[int, int, int]) -> Any:
             owner, start, stop = row
@@ -92,12 +92,12 @@ class Gatherer:
         is_slow = next(iter(chunked.values())).is_worth_threads
         return spread(piece, list(zip(owners.tolist(), starts.tolist(), stops.tolist())), is_slow)
 
-    def _request(self, owners: Array, starts: Array, stops: Array) -> set[Arrival]:
+    def _request(self, owners: Array, starts: Array, stops: Array, is_urgent: bool) -> set[Arrival]:
         arrivals, is_plain = set[Arrival](), stops > starts
         for owner in self._chunked.keys() & set(owners.tolist()) if self._chunked else ():
-            arrivals |= self._chunked[owner].request(starts[own := owners == owner], stops[own])
+            arrivals |= self._chunked[owner].request(starts[own := owners == owner], stops[own], is_urgent)
             is_plain &= ~own
-        return arrivals | pages.request(starts[is_plain], stops[is_plain])
+        return arrivals | pages.request(starts[is_plain], stops[is_plain], is_urgent)
 
     def request_index(self, located: Located) -> set[Arrival]:
         """Starts fetching all that these rows have but their values."""
@@ -117,7 +117,7 @@ class Gatherer:
             starts, widths = extents[0], extents[1] * self._itemsize
         else:
             return set()
-        return self._request(located.owners, starts, starts + widths)
+        return self._request(located.owners, starts, starts + widths, False)
 
     def _entries(self, role: str, located: Located, step: int, width: int) -> Array:
         at = self._at[role].take(located.owners)

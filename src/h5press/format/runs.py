@@ -17,7 +17,7 @@ from h5press.storage.files import Array, pool_capacity
 from h5press.storage.hashes import expand
 from h5press.storage.maps import JoinedMap
 from h5press.storage.memory import Memory, shared_map
-from h5press.storage.remote.pages import wait_for
+from h5press.storage.remote.pages import Arrival
 from h5press.storage.threads import overlap, spread
 
 _LOOKUP_BITS = 18
@@ -138,8 +138,8 @@ class Runs(Direct):
             gatherer = self._gatherers.setdefault(column.name, made)
         return gatherer if len(located.rows) and gatherer.prepare(located.owners) else None
 
-    def fetch(self, names: Sequence[str], rows: Array) -> None:
-        """Brings these columns of the rows from a bucket, with all their requests under way together."""
+    def fetch(self, names: Sequence[str], rows: Array) -> list[Arrival]:
+        """Starts bringing these columns of the rows from a bucket."""
         located = self.locate(rows)
         found = {name: self._gatherer(self.schema.columns[name], located) for name in names}
         gatherers = sorted(filter(None, found.values()), key=lambda gatherer: gatherer.is_ragged)
@@ -147,7 +147,7 @@ class Runs(Direct):
         arrivals += [arrival for gatherer in gatherers for arrival in gatherer.request_values(located)]
         for name in (name for name, gatherer in found.items() if gatherer is None):
             self._read_parts(self.schema.columns[name], rows)
-        wait_for(arrivals)
+        return arrivals
 
     def taker(self, column: Column) -> Callable[[Located], Array]:
         return partial(self._take, column)

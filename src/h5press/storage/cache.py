@@ -1,14 +1,15 @@
 """The folder in which a user's processes keep what they have fetched, and note what they have checked.
 
-Any of it may be deleted at any time, so nothing here raises.
+Any of it may be deleted at any time.
 """
 
+import errno
 import fcntl
 import os
 import re
 import shutil
+import threading
 import time
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -17,7 +18,8 @@ from pathlib import Path
 from h5press.errors import RecipeError
 
 _FETCHED, _CHECKED = "h5press-fetched", "h5press-checked"
-_DEFAULT_BYTES, _KEPT_SHARE = 100 * 10**9, 0.85
+_DEFAULT_BYTES, _KEPT_SHARE = 100 * 10**9, 0.9
+_MOST_ADVANCE_BYTES, _ADVANCE_SHARE, _MOST_PROCESSES = 32 << 20, 1 / 256, 16
 _FILE_BYTES = 8192  # a file's last block, and its share of the folders
 _NOTE_SECONDS = 30 * 24 * 3600
 
@@ -60,7 +62,7 @@ def _limit(folder: Path, used: int) -> int:
     return min(_DEFAULT_BYTES, (shutil.disk_usage(folder).free + used) // 2)
 
 
-def _make_private(folder: Path, below: Path) -> None:
+def _make_private(folder: Path, below: Path | str) -> None:
     os.makedirs(folder, 0o700, exist_ok=True)
     os.makedirs(below, exist_ok=True)
 
@@ -97,31 +99,76 @@ def _evict(folder: Path, kept_bytes: float) -> int:
     return used
 
 
-def store(path: Path, data: bytes | memoryview) -> bool:
-    """False if there is no room. The file has its full size before the lock is released, so that others count it."""
-    folder, draft, size = fetched_folder(), path.with_name(f".{uuid.uuid4().hex}"), len(data) + _FILE_BYTES
+class _Room:
+    """Bytes that this process has counted in advance. Taking the lock for each file would make threads queue."""
+
+    def __init__(self) -> None:
+        self.forget()
+        os.register_at_fork(after_in_child=self.forget)
+
+    def forget(self) -> None:
+        self._lock, self._left, self._settings = threading.Lock(), 0, ("", "")
+
+    def take(self, size: int) -> bool:
+        with self._lock:
+            is_enough = self._left >= size and self._settings == _settings()
+            self._left -= size * is_enough
+        return is_enough
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self._left, self._settings = self._left * (self._settings == _settings()) + size, _settings()
+
+
+_room = _Room()
+
+
+def _settings() -> tuple[str, str]:
+    return os.environ.get("H5PRESS_CACHE", ""), os.environ.get("H5PRESS_CACHE_SIZE", "")
+
+
+def _create(path: str) -> int:
     try:
-        _make_private(folder, folder)
-        with _counter(folder) as counter:
-            counted = os.pread(counter, 8, 0)
-            used = int.from_bytes(counted) if counted else _evict(folder, float("inf"))
-            if used + size > _limit(folder, used):
-                used = _evict(folder, _KEPT_SHARE * _limit(folder, used) - size)
-            has_room = used + size <= _limit(folder, used)
-            os.pwrite(counter, (used + size * has_room).to_bytes(8), 0)
-            if not has_room:
-                return False
-            os.makedirs(path.parent, exist_ok=True)
-            file = draft.open("wb")
-            file.truncate(len(data))
-        with file:
-            file.write(data)
-        draft.rename(path)
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileNotFoundError:
+        _make_private(fetched_folder(), os.path.dirname(path))
+        return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+
+def _create_counted(path: str, size: int) -> int:
+    """The file has its full size before the lock is released, so that a count of the folder includes it."""
+    folder, counted = fetched_folder(), size + _FILE_BYTES
+    _make_private(folder, folder)
+    with _counter(folder) as counter:
+        if _room.take(counted):
+            return _create(path)
+        used = int.from_bytes(stored) if (stored := os.pread(counter, 8, 0)) else _evict(folder, float("inf"))
+        limit = _limit(folder, used) * (1 - _ADVANCE_SHARE * _MOST_PROCESSES)
+        advance = int(min(_MOST_ADVANCE_BYTES, limit * _ADVANCE_SHARE))
+        if used + counted + advance > limit:
+            used = _evict(folder, _KEPT_SHARE * limit - counted)
+        has_room = used + counted + advance <= limit
+        os.pwrite(counter, (used + (counted + advance) * has_room).to_bytes(8), 0)
+        if not has_room:
+            raise OSError(errno.ENOSPC, "The cache is too small")
+        os.ftruncate(descriptor := _create(path), size)
+        _room.add(advance)
+    return descriptor
+
+
+def store(path: str, data: bytes) -> None:
+    """Raises OSError if the cache has no room, or cannot be written."""
+    draft = f"{path}.{os.getpid()}.{threading.get_ident()}.{time.time_ns()}"
+    descriptor = _create(draft) if _room.take(len(data) + _FILE_BYTES) else _create_counted(draft, len(data))
+    try:
+        if os.write(descriptor, data) < len(data):
+            raise OSError(errno.ENOSPC, "The disk is full")
+        os.rename(draft, path)
     except OSError:
-        with suppress(OSError):
-            draft.unlink()
-        return False
-    return True
+        os.unlink(draft)
+        raise
+    finally:
+        os.close(descriptor)
 
 
 def read_note(name: str) -> bytes | None:

@@ -123,15 +123,15 @@ class ChunkedReader(Reader):
         reader._read, reader._fits = read, whole_bytes <= CACHE_BYTES
         return reader if self._whole_rows else None
 
-    def request(self, starts: Array, stops: Array) -> set[Arrival]:
+    def request(self, starts: Array, stops: Array, is_urgent: bool) -> set[Arrival]:
         """Starts fetching the chunks of these ranges of bytes."""
-        return self._request(touched(starts, stops, self._chunk_bytes))
+        return self._request(touched(starts, stops, self._chunk_bytes), is_urgent)
 
-    def _request(self, numbers: Any) -> set[Arrival]:
+    def _request(self, numbers: Any, is_urgent: bool = True) -> set[Arrival]:
         if self._remote is None:
             return set()
         offsets, sizes = self._places[np.asarray(numbers, np.int64), :2].T
-        return pages.request(self._remote.address + offsets, self._remote.address + offsets + sizes)
+        return pages.request(self._remote.address + offsets, self._remote.address + offsets + sizes, is_urgent)
 
     def _fetch(self, numbers: Iterable[int]) -> None:
         if self._remote:

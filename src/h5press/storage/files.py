@@ -186,6 +186,7 @@ class FileRef:
         self.identity = identity
         self.named = path  # before links were followed: the files that it names lie beside that
         self.is_remote = is_url(path)
+        self.headers: Sequence[int] = ()
         self._open: OpenFile | None = None
 
     @staticmethod
@@ -245,7 +246,7 @@ class FileRef:
 
     def _find(self) -> OpenFile:
         if self.is_remote:
-            return OpenFile(RemoteFile(self.path, self.identity.inode, self.identity.size))
+            return OpenFile(RemoteFile(self.path, self.identity.inode, self.identity.size, self.headers))
         for candidate in self._candidates():
             with suppress(FileNotFoundError):
                 raw = RawFile(os.open(candidate, os.O_RDONLY), self.path)

@@ -10,7 +10,7 @@ from h5press.storage.arrays import StoredArray
 from h5press.storage.chunked import ChunkedReader
 from h5press.storage.files import Array
 from h5press.storage.memory import Memory, shared_map
-from h5press.storage.remote.pages import pages, wait_for
+from h5press.storage.remote.pages import Arrival, pages
 from h5press.storage.threads import overlap
 
 
@@ -36,18 +36,17 @@ class JoinedArrays:
         addresses = overlap(lambda pair: memory.address_of(*pair), list(zip(files, self._arrays)), memory.is_remote)
         return memory, np.array(files), np.array(addresses)
 
-    def fetch(self, owners: Array, starts: Array, stops: Array) -> None:
-        """Brings these ranges from a bucket."""
+    def fetch(self, owners: Array, starts: Array, stops: Array) -> set[Arrival]:
+        """Starts bringing these ranges from a bucket."""
         if self._mapped and self._mapped[0].is_remote:
             addresses, width = self._mapped[2][owners], self._arrays[0].dtype.itemsize
-            wait_for(pages.request(addresses + starts * width, addresses + stops * width))
-            return
+            return pages.request(addresses + starts * width, addresses + stops * width, is_urgent=False)
         arrivals = set()
         for owner in np.unique(owners).tolist():
             array, own = self._arrays[owner], owners == owner
             if isinstance(reader := array.reader(array.file.open()), ChunkedReader):
-                arrivals |= reader.request(starts[own] * array.dtype.itemsize, stops[own] * array.dtype.itemsize)
-        wait_for(arrivals)
+                arrivals |= reader.request(starts[own] * array.dtype.itemsize, stops[own] * array.dtype.itemsize, False)
+        return arrivals
 
     def windows(self, owners: Array, starts: Array, size: int) -> Array:
         """Ranges of one size, as the rows of a new array."""

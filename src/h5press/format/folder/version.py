@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -28,14 +28,24 @@ class Shard(Pack):
 
     `storage` is a fingerprint of the options that it was written with, and is empty for work that is only to be copied.
     `stamp` is its time of modification when it was last known to be whole, or in a bucket stands for its ETag.
+    `headers` are places in it where HDF5's metadata is likely to be, besides its two ends.
     """
 
     def __init__(
-        self, folder: str, name: str, rows: int, size: int, digest: str, nbytes: int, storage: str, stamp: int
+        self,
+        folder: str,
+        name: str,
+        rows: int,
+        size: int,
+        digest: str,
+        nbytes: int,
+        storage: str,
+        stamp: int,
+        headers: Sequence[int] = (),
     ) -> None:
         self.path, self.name = f"{folder}/{name}", name
         self._rows, self._size, self._digest = rows, size, digest
-        self.nbytes, self.storage, self.stamp = nbytes, storage, stamp
+        self.nbytes, self.storage, self.stamp, self.headers = nbytes, storage, stamp, list(headers)
         self._arrays, self._decoded_shapes = {}, {}
 
     @staticmethod
@@ -48,7 +58,9 @@ class Shard(Pack):
 
     def to_json(self) -> dict[str, Any]:
         described = self.name, self._rows, self._size, self._digest, self.nbytes, self.storage, self.stamp
-        return dict(zip(("name", "rows", "size", "digest", "nbytes", "storage", "stamp"), described))
+        return dict(
+            zip(("name", "rows", "size", "digest", "nbytes", "storage", "stamp"), described), headers=self.headers
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Another host may number the file differently."""
@@ -76,6 +88,7 @@ class Shard(Pack):
             file = shared_ref(self.path, Identity(0, self._size, 0)) if is_url(self.path) else FileRef.to(self.path)
         except FileNotFoundError:
             raise FileError(f"The shard {self.path} is missing. {REPAIR}") from None
+        file.headers = self.headers
         if (size := file.identity.size) != self._size:
             raise FileError(
                 f"The shard {self.path} has {size:,} bytes, not {self._size:,}: it is truncated, or is another file. "

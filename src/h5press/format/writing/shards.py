@@ -20,12 +20,15 @@ from h5press.format.schema import Schema
 from h5press.format.streams import StreamReader, Streams
 from h5press.format.writing.blocks import add_cuts, write_blocks
 from h5press.format.writing.metadata import new_manifest, size_records, write_metadata
-from h5press.format.writing.skeleton import Style, allocate, new_file
+from h5press.format.writing.skeleton import Style, Targets, allocate, new_file
 from h5press.storage.files import Array
+from h5press.storage.hashes import BLOCK_BYTES
 from h5press.storage.index import name_under
 from h5press.storage.remote.buckets import upload
 from h5press.storage.remote.urls import Place
 from h5press.storage.scratch import here
+
+_MOST_HEADERS = 8
 
 
 class Shelf(NamedTuple):
@@ -59,7 +62,8 @@ def write_shard(shelf: Shelf, rows: Readable, style: Style, edges: Sequence[int]
     block_hashes: BlockHashes = {}
     large = {name: CellSummaries(rows, c) for name, c in schema.columns.items() if style.storage and has_large_cells(c)}
     with new_file(path, style.recipe) as file, path.open("r+b", buffering=0) as raw:
-        for (name, role), target in allocate(file, schema, style, is_shard=True).items():
+        targets = allocate(file, schema, style, is_shard=True)
+        for (name, role), target in targets.items():
             column, hasher, block_hasher = schema.columns[name], SegmentHasher(), BlockHasher()
             for _, stretch in streams.stretches(column, role, target.unit()):
                 blocks = reader.blocks_to_write(column, role, stretch.start, stretch.stop, target.offset is None)
@@ -82,7 +86,15 @@ def write_shard(shelf: Shelf, rows: Readable, style: Style, edges: Sequence[int]
     written = Shard.written(path, schema, digest, style.storage).to_json()
     if style.storage and (cause := shard_damage(Shard(str(path.parent), **written))):
         raise unlike_written(cause)
-    return shelf.keep(path, schema, digest, style.storage)
+    shard = shelf.keep(path, schema, digest, style.storage)
+    shard.headers = _header_places(targets)
+    return shard
+
+
+def _header_places(targets: Targets) -> list[int]:
+    """HDF5 puts what it writes next behind the dataset that it has allocated last."""
+    ends = {end // BLOCK_BYTES: end for t in targets.values() if t.offset and (end := t.offset + t.stream.nbytes)}
+    return [end for block, end in ends.items() if block][-_MOST_HEADERS:]
 
 
 def describe_shard(

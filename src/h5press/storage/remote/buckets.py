@@ -13,10 +13,10 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.errors import RecipeError, is_machine_fault, missing_extra
 
-MOST_REQUESTS = 32
+MOST_REQUESTS, MOST_CONNECTIONS = 32, 64
 _EXTRAS = {"s3": "s3", "gs": "gcs", "az": "azure"}
 # By default s3fs has ten connections, and asks for each object's size before it fetches it.
-_OPTIONS = {"s3": {"max_concurrency": 1, "config_kwargs": {"max_pool_connections": MOST_REQUESTS}}}
+_OPTIONS = {"s3": {"max_concurrency": 1, "config_kwargs": {"max_pool_connections": MOST_CONNECTIONS}}}
 _REFUSAL = re.compile(r"Credential|Authenticat|RefreshError|TokenRetrieval|SSOToken|ProfileNotFound")
 
 
@@ -38,7 +38,7 @@ def _file_system(scheme: str, _process: int) -> Any:
     if scheme not in _EXTRAS:
         from h5press.storage.remote.web import Web
 
-        return Web(scheme, MOST_REQUESTS)
+        return Web(scheme, MOST_CONNECTIONS)
     try:
         import fsspec
 

@@ -3,7 +3,7 @@
 import gc
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,6 +13,7 @@ from h5press.storage.hashes import BLOCK_BYTES
 from h5press.storage.remote.pages import pages, wait_for
 from h5press.storage.remote.pieces import Extent
 
+_HEADER_BYTES = 8192
 _pauses: list[bool] = []
 os.register_at_fork(after_in_child=lambda: gc.enable() if any(_pauses) else None)
 os.register_at_fork(after_in_child=_pauses.clear)
@@ -31,13 +32,13 @@ def without_collecting() -> Iterator[None]:
 
 
 class RemoteFile(io.RawIOBase):
-    """Its two ends, where the metadata is, are fetched at once, so that many can be opened side by side."""
+    """Its two ends and its `headers` are fetched at once. h5py would fetch them in turn, under a lock for all files."""
 
-    def __init__(self, url: str, tag: int, size: int) -> None:
+    def __init__(self, url: str, tag: int, size: int, headers: Sequence[int]) -> None:
         self.path, self.tag, self.size = url, tag, size
         self.address, self._position = pages.address_of(Extent(url, tag, 0, size)), 0
-        starts = self.address + np.array([0, max(0, size - BLOCK_BYTES // 2)])
-        wait_for(pages.request(starts, self.address + np.array([min(size, 1), size])))
+        ranges = [(0, 1), (size - BLOCK_BYTES // 2, size), *((at, at + _HEADER_BYTES) for at in headers)]
+        wait_for(pages.request(*(self.address + np.array(ranges).clip(0, size).T)))
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         self._position = offset + (self.size if whence == os.SEEK_END else self._position if whence else 0)

@@ -6,10 +6,10 @@ the pieces that it copies from, so dropping one from the table never harms a rea
 
 import bisect
 import ctypes
+import itertools
 import os
 import queue
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import cache
@@ -20,16 +20,18 @@ from numpy.typing import NDArray
 
 from h5press.storage import buffers
 from h5press.storage.hashes import BLOCK_BITS, BLOCK_BYTES, stretches, touched
-from h5press.storage.remote.buckets import MOST_REQUESTS
+from h5press.storage.remote.buckets import MOST_CONNECTIONS
 from h5press.storage.remote.pieces import ZONE_BLOCKS, Extent, Piece, bring, discard
 
 Array: TypeAlias = NDArray[Any]
 
-HELD_BYTES = 640 << 20
+HELD_BYTES = 520 << 20
 """Room for the blocks that a shuffle has in play, and for those that are fetched ahead."""
 _MOST_PIECES = 20_000  # a process may have about 65,000 maps
 _REQUEST_BLOCKS = 32
 _MOST_GATHERED_BYTES = 16 << 10
+_turns = itertools.count()
+_NEVER = 1 << 62
 _ZEROS = memoryview(bytes(BLOCK_BYTES))
 
 
@@ -51,7 +53,7 @@ def _all_memory(width: int) -> Array:
 
 
 class Pages:
-    """Addresses in the first block read as zeros. Slot 0 stands for no piece."""
+    """Addresses in the first block read as zeros. Slot 0 stands for no piece, and slot 1 has the zeros."""
 
     def __init__(self) -> None:
         self._addresses: dict[tuple[str, str], int] = {}
@@ -60,8 +62,8 @@ class Pages:
         self._stops, self._shifts = np.zeros((2, _MOST_PIECES + 2), np.int64)
         self._data = np.empty(_MOST_PIECES + 2, object)
         self._free = list(range(_MOST_PIECES + 1, 0, -1))
-        self._held: OrderedDict[int, _Held] = OrderedDict()
-        self._held_bytes = 0
+        self._last_uses = np.full(_MOST_PIECES + 2, _NEVER)
+        self._held_bytes = self._clock = 0
         self._zeros = _Held(0, Piece(0, _ZEROS, None))
         self._fill(self._free.pop(), self._zeros)
         self._begin_process()
@@ -74,7 +76,7 @@ class Pages:
     def _begin_process(self) -> None:
         self._lock = threading.RLock()
         self._coming: dict[int, Arrival] = {}
-        self._requests: queue.SimpleQueue[tuple[Arrival, int, int]] = queue.SimpleQueue()
+        self._requests: queue.PriorityQueue[tuple[bool, int, Arrival, int, int]] = queue.PriorityQueue()
         self._threads = self._waiting = 0
 
     def address_of(self, extent: Extent) -> int:
@@ -94,24 +96,33 @@ class Pages:
         """What is read of it next comes from the store."""
         with self._lock:
             discard(url)
-            for slot, held in list(self._held.items()):
-                if self._extent_at(held.first)[1].url == url:
+            for slot in self._used_slots().tolist():
+                if self._extent_at(self._data[slot].first)[1].url == url:
                     self._drop(slot)
+
+    def _used_slots(self) -> Array:
+        return np.flatnonzero(self._last_uses[2:] < _NEVER) + 2
+
+    def _look_up(self, addresses: Array) -> Array:
+        """Their slots, which count as used."""
+        slots: Array = self._slot_of.take(addresses >> BLOCK_BITS)
+        self._last_uses[slots] = self._clock
+        return slots
 
     def _extent_at(self, block: int) -> tuple[int, Extent, str]:
         number = bisect.bisect_right(self._firsts, block) - 1
         return self._firsts[number], *self._extents[number]
 
-    def request(self, starts: Array, stops: Array) -> set[Arrival]:
-        """Starts bringing what is missing of these ranges."""
+    def request(self, starts: Array, stops: Array, is_urgent: bool = True) -> set[Arrival]:
+        """Starts bringing what is missing of these ranges. What is not urgent waits its turn."""
         with self._lock:
-            is_missing = stops > self._stops.take(self._slot_of.take(starts >> BLOCK_BITS))
+            is_missing = stops > self._stops.take(self._look_up(starts))
             if not is_missing.any():
                 return set()
-            return self._request(np.unique(touched(starts[is_missing], stops[is_missing])))
+            return self._request(np.unique(touched(starts[is_missing], stops[is_missing])), is_urgent)
 
-    def _request(self, blocks: Array) -> set[Arrival]:
-        missing = blocks[self._slot_of.take(blocks) == 0].tolist()
+    def _request(self, blocks: Array, is_urgent: bool = True) -> set[Arrival]:
+        missing = blocks[self._look_up(blocks << BLOCK_BITS) == 0].tolist()
         for start, stop in stretches(np.array([block for block in missing if block not in self._coming])):
             origin, extent, _ = self._extent_at(start)
             step = max(1, extent.hashes.size // BLOCK_BYTES if extent.hashes else 1)
@@ -122,29 +133,33 @@ class Pages:
                 else:
                     end = min(stop, start + _REQUEST_BLOCKS, start + ZONE_BLOCKS - (start - origin) % ZONE_BLOCKS)
                 if start not in self._coming:
-                    self._send(start, end)
+                    self._send(start, end, is_urgent)
                 start = end
         return {self._coming[block] for block in missing}
 
-    def _send(self, start: int, stop: int) -> None:
+    def _send(self, start: int, stop: int, is_urgent: bool) -> None:
         """The threads are daemons, so that a program can end without waiting for what was fetched ahead."""
         arrival: Arrival = Future()
         self._coming |= dict.fromkeys(range(start, stop), arrival)
-        self._requests.put((arrival, start, stop))
+        self._requests.put((not is_urgent, next(_turns), arrival, start, stop))
         self._waiting += 1
-        if self._threads < min(self._waiting, MOST_REQUESTS):
+        if self._threads < min(self._waiting, MOST_CONNECTIONS):
             self._threads += 1
             threading.Thread(target=self._serve, name="h5press-fetch", daemon=True).start()
 
     def _serve(self) -> None:
+        buffers.keep_freed_memory()
         while True:
             self._bring(*self._requests.get())
 
-    def _bring(self, arrival: Arrival, start: int, stop: int) -> None:
+    def _bring(self, is_ahead: bool, _turn: int, arrival: Arrival, start: int, stop: int) -> None:
         found, failure = [], None
         try:
             origin, extent, name = self._extent_at(start)
-            found = [_Held(origin + piece.first, piece) for piece in bring(extent, name, start - origin, stop - origin)]
+            found = [
+                _Held(origin + piece.first, piece)
+                for piece in bring(extent, name, start - origin, stop - origin, not is_ahead)
+            ]
         except Exception as error:
             failure = error
         with self._lock:
@@ -158,16 +173,14 @@ class Pages:
     def _hold(self, held: _Held) -> None:
         """While a dataset is coming over the network, little is held, since a map keeps an evicted file on the disk.
         Once it is cached, all of it stays mapped."""
-        while self._held:
-            slot, (_, oldest) = next(iter(self._held.items()))
-            is_spare = self._held_bytes > HELD_BYTES and (
-                held.piece.was_fetched or not (oldest.path and oldest.path.exists())
-            )
-            if self._free and not is_spare:
+        while self._held_bytes > HELD_BYTES or not self._free:
+            path = self._data[slot := int(self._last_uses[2:].argmin()) + 2].piece.path
+            if self._free and not held.piece.was_fetched and path and os.path.exists(path):
                 break
             self._drop(slot)
         if not self._slots_in(held).all():
-            self._held[slot := self._free.pop()] = held
+            self._clock += 1
+            self._last_uses[slot := self._free.pop()] = self._clock
             self._held_bytes += len(held.piece.data)
             self._fill(slot, held)
 
@@ -184,16 +197,16 @@ class Pages:
         self._slots_in(held)[:] = slot
 
     def _drop(self, slot: int) -> None:
-        held = self._held.pop(slot)
+        held = self._data[slot]
         slots = self._slots_in(held)
         slots[slots == slot] = 0
-        self._data[slot] = None
+        self._data[slot], self._last_uses[slot] = None, _NEVER
         self._held_bytes -= len(held.piece.data)
         self._free.append(slot)
 
     def _holders(self, blocks: Array) -> dict[int, _Held]:
         with self._lock:
-            found = dict(zip(blocks.tolist(), self._data.take(self._slot_of.take(blocks)).tolist()))
+            found = dict(zip(blocks.tolist(), self._data.take(self._look_up(blocks << BLOCK_BITS)).tolist()))
             arrivals = self._request(blocks) if None in found.values() else ()
         for held in (held for arrival in arrivals for held in arrival.result()):
             found |= dict.fromkeys(range(held.first, held.first + held.piece.stop - held.piece.first), held)
@@ -215,7 +228,7 @@ class Pages:
     def pieces(self, starts: Array, stops: Array) -> list[Any]:
         """Each range as one buffer, which the caller must copy."""
         with self._lock:
-            slots = self._slot_of.take(starts >> BLOCK_BITS)
+            slots = self._look_up(starts)
             is_split, holders = stops > self._stops.take(slots), self._data.take(slots)
         split = is_split.nonzero()[0]
         for at in split.tolist():
@@ -238,7 +251,7 @@ class Pages:
         if width > _MOST_GATHERED_BYTES:
             return buffers.joined_rows(self.pieces(addresses, addresses + width), width)
         with self._lock:
-            slots = self._slot_of.take(addresses >> BLOCK_BITS)
+            slots = self._look_up(addresses)
             holders, actual = self._data.take(slots), addresses + self._shifts.take(slots)
             split = (addresses > self._stops.take(slots) - width).nonzero()[0]
         actual[split] = self._shifts.item(1)

@@ -1,16 +1,18 @@
 """Brings stretches of an object to this machine: from the cache, or else from the store, checked."""
 
 import ctypes
+import math
 import mmap
 import os
+import re
 import shutil
+import time
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_hexdigest, xxh3_128_hexdigest
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from h5press.errors import FileError
 from h5press.storage import cache
@@ -37,6 +39,10 @@ class Extent(NamedTuple):
     hashes: Hashes | None = None
 
     @property
+    def has_block_hashes(self) -> bool:
+        return self.hashes is not None and self.hashes.size == BLOCK_BYTES
+
+    @property
     def name(self) -> str:
         """Bytes that were fetched unchecked are never taken for checked ones."""
         known = b"" if self.hashes is None else self.hashes.values.tobytes()
@@ -48,7 +54,7 @@ class Piece(NamedTuple):
 
     first: int
     data: memoryview
-    path: Path | None
+    path: str | None
     was_fetched: bool = False
 
     @property
@@ -60,40 +66,94 @@ class Piece(NamedTuple):
         return int(np.frombuffer(self.data, np.uint8).ctypes.data)
 
 
-def _folder_of(url: str) -> Path:
-    return cache.fetched_folder() / xxh3_128_hexdigest(url.encode(errors="surrogatepass"))
+class _Name(NamedTuple):
+    """Of a file in the cache: its blocks, and a hash where the pack has none for them."""
+
+    first: int
+    stop: int
+    own_hash: int
+
+    def __str__(self) -> str:
+        return "-".join(map(str, self))
+
+
+_NAME = re.compile("([0-9]+)-([0-9]+)-([0-9]+)")
+_LISTING_SECONDS, _MOST_LISTINGS = 5.0, 4096
+_listings: dict[str, tuple[float, list[_Name]]] = {}
+
+
+def _folder_of(url: str) -> str:
+    return f"{cache.fetched_folder()}/{xxh3_128_hexdigest(url.encode(errors='surrogatepass'))}"
 
 
 def discard(url: str) -> None:
     shutil.rmtree(_folder_of(url), ignore_errors=True)
 
 
-def _mapped(path: Path) -> memoryview:
+def _mapped(descriptor: int, size: int) -> memoryview:
     """Python's own map would hold a descriptor."""
-    with path.open("rb", buffering=0) as file:
-        size = os.fstat(file.fileno()).st_size
-        address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    address = libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), path)
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     memory = (ctypes.c_ubyte * (1 << 32)).from_address(address)  # ctypes keeps a type for each length for ever
     weakref.finalize(memory, libc.munmap, address, size).atexit = False
     return memoryview(memory).cast("B")[:size].toreadonly()
 
 
-def _cached(folder: Path, first: int, stop: int) -> list[Piece]:
-    """A file's name has its blocks and its hash, so nothing need be synced: a damaged one is found out here."""
+def _listing(folder: str, is_urgent: bool) -> list[_Name]:
+    """A listing gives up the GIL for each name, so fetching ahead makes do with a recent one."""
+    listed_at, names = _listings.get(folder, (-math.inf, []))
+    if is_urgent or time.monotonic() > listed_at + _LISTING_SECONDS:
+        if len(_listings) > _MOST_LISTINGS:
+            _listings.clear()
+        names = []
+        with suppress(OSError):
+            found = filter(None, map(_NAME.fullmatch, os.listdir(folder)))
+            names = [_Name(int(name[1]), int(name[2]), int(name[3])) for name in found]
+        _listings[folder] = time.monotonic(), names
+    return names
+
+
+def _opened(path: str, block: int | None) -> memoryview:
+    """All of it, mapped, or a copy of one block."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if block is not None:
+            return memoryview(os.pread(descriptor, BLOCK_BYTES, block * BLOCK_BYTES))
+        return _mapped(descriptor, os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
+
+
+def _cached(extent: Extent, folder: str, names: list[_Name], first: int, stop: int) -> list[Piece]:
+    """Each is checked again, so nothing need be synced. Of a neighbour, only the block that it shares is taken."""
     found = []
-    with suppress(OSError):
-        for name in (name for name in os.listdir(folder) if name[0] != "."):
-            with suppress(OSError, ValueError):
-                start, end, expected = name.split("-")
-                if int(start) < stop and int(end) > first:
-                    if xxh3_64_hexdigest(data := _mapped(folder / name)) != expected:
-                        os.unlink(folder / name)
-                        continue
-                    found.append(Piece(int(start), data, folder / name))
-                    os.utime(folder / name)
+    for name in [name for name in names if name.first < stop and name.stop > first]:
+        with suppress(OSError):
+            path, start = f"{folder}/{name}", max(name.first, first)
+            is_edge = extent.has_block_hashes and min(name.stop, stop) - start == 1
+            piece = Piece(
+                start if is_edge else name.first, _opened(path, start - name.first if is_edge else None), path
+            )
+            if _is_whole(extent, piece, name.own_hash):
+                found.append(piece)
+                os.utime(path)
+            else:
+                os.unlink(path)
     return sorted(found, key=lambda piece: piece.first)
+
+
+def _own_hash(extent: Extent, data: bytes | memoryview) -> int:
+    return 0 if extent.has_block_hashes else xxh3_64_intdigest(data)
+
+
+def _is_whole(extent: Extent, piece: Piece, own_hash: int) -> bool:
+    if extent.hashes and extent.has_block_hashes:
+        try:
+            extent.hashes.check(piece.first * BLOCK_BYTES, piece.data, "")
+        except DamagedBlockError:
+            return False
+    return len(piece.data) > 0 and _own_hash(extent, piece.data) == own_hash
 
 
 def _fetch(extent: Extent, start: int, stop: int) -> bytes:
@@ -130,24 +190,24 @@ def _check_object(url: str, tag: int, least_size: int) -> None:
         raise FileError(f"{url} is truncated: it ends before byte {least_size:,}. Run the pack again to repair it.")
 
 
-def _fetched(extent: Extent, folder: Path, first: int, stop: int) -> Piece:
+def _fetched(extent: Extent, folder: str, first: int, stop: int) -> Piece:
     step = extent.hashes.size if extent.hashes else BLOCK_BYTES
     start, end = first * BLOCK_BYTES // step * step, min(-(-stop * BLOCK_BYTES // step) * step, extent.size)
     try:
         data = _fetch(extent, start, end)
     except DamagedBlockError:  # perhaps only on its way here
         data = _fetch(extent, start, end)
-    path = folder / f"{start // BLOCK_BYTES}-{-(-end // BLOCK_BYTES)}-{xxh3_64_hexdigest(data)}"
+    name = _Name(start // BLOCK_BYTES, -(-end // BLOCK_BYTES), _own_hash(extent, data))
     with suppress(OSError):
-        if cache.store(path, data):
-            return Piece(start // BLOCK_BYTES, _mapped(path), path, True)
-    return Piece(start // BLOCK_BYTES, memoryview(data), None, True)
+        cache.store(f"{folder}/{name}", data)
+        _listings.get(folder, (0, []))[1].append(name)
+    return Piece(name.first, memoryview(data), None, True)
 
 
-def bring(extent: Extent, name: str, first: int, stop: int) -> list[Piece]:
+def bring(extent: Extent, name: str, first: int, stop: int, is_urgent: bool) -> list[Piece]:
     """Pieces that cover these blocks of one zone. `name` is the extent's."""
-    folder = _folder_of(extent.url) / f"{name}-{first // ZONE_BLOCKS}"
-    pieces = _cached(folder, first, stop)
+    folder = f"{_folder_of(extent.url)}/{name}-{first // ZONE_BLOCKS}"
+    pieces = _cached(extent, folder, _listing(folder, is_urgent), first, stop)
     for start, end in [(piece.first, piece.stop) for piece in pieces] + [(stop, stop)]:
         if first < start:
             pieces.append(_fetched(extent, folder, first, start))
