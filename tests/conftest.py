@@ -22,12 +22,14 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
-    """Also keeps the tests away from the developer's Prefect server and from a CI job's own outputs."""
+    """Also keeps the tests away from the developer's Prefect server and cloud, and from a CI job's own outputs."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     for name in list(os.environ):
-        if name.startswith(("PREFECT_", "GITHUB_")):
+        if name.startswith(("PREFECT_", "GITHUB_", "AWS_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
     monkeypatch.setenv("H5PRESS_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("H5PRESS_CACHE_SIZE", raising=False)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / ".prefect"))
@@ -127,10 +129,8 @@ class Bucket:
 
 
 @pytest.fixture
-def bucket(s3_store, monkeypatch, tmp_path_factory):
+def bucket(s3_store, in_own_folder, monkeypatch, tmp_path_factory):
     link, environment, store = s3_store
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("scratch")))

@@ -67,7 +67,7 @@ def test_manifests_and_metadata_name_objects(bucket, photos):
     Path("photos/lists").mkdir()
     Path("photos/lists/t.csv").write_text("file,n\n../cat/00.png,1\n..\\dog\\01.png,2\n")
     Path("photos/clips.jsonl").write_text(
-        "".join(f'{{"wav": "long.wav", "offset": 0.{n}, "duration": 0.1}}\n' for n in range(9))
+        "".join(f'{{"wav": "long.wav", "offset": 0.{n % 9}, "duration": 0.1}}\n' for n in range(200))
     )
     Path("photos/cat/metadata.csv").write_text("file_name,caption\n00.png,a cat\n02.png,another\n")
     url, images = bucket.upload("photos"), {"columns": {"file": "image"}}
@@ -77,7 +77,7 @@ def test_manifests_and_metadata_name_objects(bucket, photos):
             pack(f"{url}/{source}", num_workers=0, **options).digest
             == pack(photos / source, "local.h5", **options).digest
         )
-    assert bucket.asked()["GET"] < 9  # one for each task, and not for each stretch
+    assert bucket.asked()["GET"] < 100  # one for each task, and not for each stretch
     expected = pack("photos/lists/t.csv", "local.h5", **images).digest
     assert pack("photos/lists/t.csv", root=f"{url}/lists", **images).digest == expected
     Path("urls.csv").write_text(f"file,n\n{url}/cat/00.png,1\n{url}/dog/01.png,2\n")

@@ -152,14 +152,15 @@ def test_a_newer_index_is_left_alone(shards):
     assert (files_in("train/shards"), files_in("train/versions")) == before
 
 
-def test_a_writer_whose_lock_was_lost_cannot_publish_over_another(shards, monkeypatch):
+def test_a_writer_whose_lock_was_lost_starts_again_from_the_others_version(shards, monkeypatch):
     def overtaken(job, checked):
         shutil.copytree("elsewhere", "train", dirs_exist_ok=True)
+        monkeypatch.setattr(stages, "attributes", attributes)
         return attributes(job, checked)
 
     shutil.copytree("train", "elsewhere")
     winner, attributes = update(Keyed(ROWS[2:]), "elsewhere/").digest, stages.attributes
-    with monkeypatch.context() as patch, pytest.raises(H5pressError, match="Another run has changed"):
-        patch.setattr(stages, "attributes", overtaken)
-        update(Keyed(ROWS[1:]), "train/")
-    assert h5press.verify("train").digest == winner and h5press.verify("train").ok
+    monkeypatch.setattr(stages, "attributes", overtaken)
+    assert update(Keyed(ROWS[1:]), "train/").summary.evaluated == 1
+    assert_same(list(HDFDataset("train")), list(ROWS[1:]))
+    assert h5press.verify("train").ok and h5press.verify(f"train@{winner}").ok

@@ -198,10 +198,10 @@ def test_metadata_is_joined_to_the_files(kind):
         pack("data")
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/a.h5", Path("gs://bucket/a.h5"), "https://example.com/a.h5"])
+@pytest.mark.parametrize("url", ["ftp://127.0.0.1/a.h5", Path("gs://bucket/a.h5"), "https://127.0.0.1/a.h5"])
 def test_a_url_is_never_a_local_path(url):
-    with pytest.raises(H5pressError, match="is a URL"):
+    with pytest.raises(H5pressError, match="cannot be used here"):
         pack([1], url)
-    with pytest.raises(H5pressError, match="is a URL"):
+    with pytest.raises(H5pressError, match="cannot be used here"):
         h5press.HDF5Handler.save(url, "a", {})
-    assert "is a URL" in run("pack", "t.csv", url, status=2).stderr and not list(Path().iterdir())
+    assert "cannot be used here" in run("pack", "t.csv", url, status=2).stderr and not list(Path().iterdir())

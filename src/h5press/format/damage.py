@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -94,7 +95,10 @@ def check_unless_hashed(table: Table) -> None:
 def _is_hashed(table: Table) -> bool:
     if not isinstance(table, Pack):
         return False
-    arrays = (table.array(column, "values") for column in table.schema.columns.values() if column.size)
+    arrays = []
+    for column in (column for column in table.schema.columns.values() if column.size):
+        with suppress(FileError):  # which is raised again if that column is read
+            arrays.append(table.array(column, "values"))
     chunked = (array for array in arrays if array.layout.offset is None)
     return all(a.layout.chunks and (found := hashes_of(a.file, a.key)) and not found.size for a in chunked)
 

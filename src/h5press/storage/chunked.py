@@ -54,7 +54,7 @@ class DoubtfulChunksError(Exception):
 
 
 class ChunkedReader(Reader):
-    """With `hashes`, each chunk is checked as it is read, and they also say where it is."""
+    """With `hashes`, each chunk is checked as it is read."""
 
     def __init__(self, ref: FileRef, dataset: h5py.Dataset, layout: Layout, hashes: Hashes | None) -> None:
         super().__init__(layout)
@@ -80,8 +80,11 @@ class ChunkedReader(Reader):
                 raise DoubtfulChunksError
             recorded = None
         self._hashes = None if recorded is None else recorded[:, 3]
+        # On a disk, HDF5's own index is used, so that damage to it is found. In a bucket it takes too many requests.
         self._places = (
-            self._list_chunks(dataset, ref.identity.size) if recorded is None else recorded[:, :3].view("<i8")
+            recorded[:, :3].view("<i8")
+            if recorded is not None and self._remote
+            else self._list_chunks(dataset, ref.identity.size)
         )
 
     def _has_moved(self, dataset: h5py.Dataset, recorded: Array) -> bool:

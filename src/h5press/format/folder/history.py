@@ -46,10 +46,10 @@ def foreign_entry(folder: Place) -> str | None:
     """Something that shows the folder to be no pack, and not what a first run has left of one."""
     if is_folder_pack(folder):
         return None
-    is_begun = (folder / VERSIONS / UNPUBLISHED).exists()
     for name in names_in(folder):
         if name in (VERSIONS, SHARDS) and not os.path.isfile(str(folder / name)):
-            if not is_begun and (inside := names_in(folder / name)):
+            inside = names_in(folder / name)  # first, since another run may be beginning or publishing
+            if inside and not (folder / VERSIONS / UNPUBLISHED).exists() and not is_folder_pack(folder):
                 return f"{name}/{inside[0]}"
         elif name not in (".DS_Store", ".gitkeep", ".gitignore", "lost+found") and not name.startswith(".pack."):
             return name
