@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import shutil
 from functools import partial
 
 import numpy as np
@@ -46,6 +47,23 @@ def cold():
         yield fact(
             f"cold cache, {name} rows: bytes read for each one wanted (target: 2)", f"{read['ours'] / wanted:.2f}"
         )
+
+
+def checking():
+    """A whole first epoch of a file from another machine, against one that was written here."""
+    for name, count, side in (("3 KB", 150_000, SMALL_SIDE), ("150 KB", 4000, LARGE_SIDE)):
+        pixels = generator().integers(256, size=(count, 3, side, side), dtype=np.uint8)
+        h5press.pack_to_hdf({"image": pixels, "label": np.arange(count)}, "here.h5", exists="overwrite").close()
+
+        def epoch(is_copy, count=count):
+            gc.collect()
+            remove("copy.h5")
+            sync(path := shutil.copy("here.h5", "copy.h5") if is_copy else "here.h5", evict=True)
+            return count / seconds(lambda: sum(map(size_of, h5press.HDFDataset(path).loader(BATCH, True))))
+
+        contenders = {"h5press": partial(epoch, True), "a trusted file": partial(epoch, False)}
+        yield Race(f"a cold first epoch that checks its blocks, {name} rows", contenders).line("a trusted file", 0.8)
+    remove("here.h5", "copy.h5")
 
 
 def compressed():
@@ -113,6 +131,6 @@ def verification():
 
 
 def run():
-    for part in (cold, verification, compressed, encoded):
+    for part in (cold, verification, checking, compressed, encoded):
         yield from part()
     remove("cold.h5", "small.h5", "jpegs")

@@ -50,7 +50,7 @@ class H5press:
 
 
 class LitData:
-    workers = (0, 2, 4)
+    workers = (2, 4)
 
     @staticmethod
     def write(x, labels, folder):
@@ -112,7 +112,7 @@ class Lance:
 
 
 class WebDataset:
-    workers = (2, 4, 8)
+    workers = (4, 8)
 
     @staticmethod
     def write(x, labels, folder):
@@ -137,7 +137,7 @@ def joined_dicts(rows):
 
 
 class MosaicStreaming:
-    workers = (0, 2, 4)
+    workers = (2,)
 
     @staticmethod
     def write(x, labels, folder):
@@ -166,14 +166,14 @@ class MosaicStreaming:
 
 
 class OnlyFetching:
-    """The limit: s3fs fetches h5press's shards in pieces of 1 MB, and they are thrown away or written to files."""
+    """The limit: h5press's shards are fetched in pieces of 1 MB, and they are thrown away or written to files."""
 
     workers = (0,)
     keeps = False
 
     @classmethod
     def batches(cls, folder, *_):
-        from h5press.storage.remote.buckets import MOST_REQUESTS, fetch, list_objects
+        from h5press.storage.remote.buckets import MOST_CONNECTIONS, fetch, list_objects
 
         def piece(at):
             data = fetch(at[0], at[1], at[1] + 1_000_000)
@@ -182,7 +182,7 @@ class OnlyFetching:
 
         os.makedirs("cache")
         shards = list_objects(f"{url_of(folder)}/shards").items()
-        with ThreadPoolExecutor(MOST_REQUESTS) as threads:
+        with ThreadPoolExecutor(MOST_CONNECTIONS) as threads:
             list(threads.map(piece, [(url, at) for url, status in shards for at in range(0, status.size, 1_000_000)]))
         yield torch.zeros(int(os.environ["BENCH_ROWS"]))
 

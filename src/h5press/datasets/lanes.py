@@ -10,7 +10,7 @@ import numpy as np
 from h5press.storage.files import Array
 from h5press.storage.hashes import expand
 
-_BLOCK_BYTES, _MOST_BLOCK_ROWS = 800_000, 1 << 16
+_BLOCK_BYTES, _MOST_BLOCK_ROWS = 700_000, 1 << 16
 _MOST_LANES = 512
 _ROWS_AT_ONCE = 1 << 14
 

@@ -5,14 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import TypeVar
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 THREADED_COPY_BYTES = 4 << 20
-_MOST_THREADS, _MOST_WAITING = 8, 16
+_MOST_THREADS, _MOST_WAITING = 8, 32
 
 
 @cache
@@ -66,3 +66,12 @@ def overlap(function: Callable[[T], R], items: Sequence[T], is_remote: bool) -> 
         return list(threads.map(function, items))
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+class unlocked_property(cached_property[R]):
+    """Before Python 3.12, `cached_property` has one lock for all instances, so their threads would take turns."""
+
+    if not TYPE_CHECKING:
+
+        def __get__(self, instance, owner=None):
+            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ from h5press.storage.files import FileRef, Identity, hdf5_errors, shared_ref
 from h5press.storage.index import FILE_NAME, REPAIR, SHARDS, pack_path
 from h5press.storage.remote.buckets import Status
 from h5press.storage.remote.urls import Place, place
+from h5press.storage.threads import unlocked_property
 
 FOLDER_LAYOUT = "folder"
 
@@ -82,7 +82,7 @@ class Shard(Pack):
     def digest(self) -> str:
         return self._digest
 
-    @cached_property
+    @unlocked_property
     def _opened(self) -> tuple[FileRef, dict[str, Any]]:
         try:
             file = shared_ref(self.path, Identity(0, self._size, 0)) if is_url(self.path) else FileRef.to(self.path)
@@ -100,16 +100,16 @@ class Shard(Pack):
                 raise FileError(f"The shard {self.path} has been swapped for another file. {REPAIR}")
         return file, manifest
 
-    @cached_property
-    def file(self) -> FileRef:  # type: ignore[override]
+    @unlocked_property
+    def file(self) -> FileRef:
         return self._opened[0]
 
-    @cached_property
-    def manifest(self) -> dict[str, Any]:  # type: ignore[override]
+    @unlocked_property
+    def manifest(self) -> dict[str, Any]:
         return self._opened[1]
 
-    @cached_property
-    def schema(self) -> Schema:  # type: ignore[override]
+    @unlocked_property
+    def schema(self) -> Schema:
         return Schema.from_json(self.manifest, self.path)
 
     @property

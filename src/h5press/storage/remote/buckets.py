@@ -45,7 +45,11 @@ def _file_system(scheme: str, _process: int) -> Any:
         kind = fsspec.get_filesystem_class(scheme)
     except ImportError:
         raise missing_extra(f"A URL that starts with {scheme}://", _EXTRAS[scheme]) from None
-    return kind(use_listings_cache=False, skip_instance_cache=True, **_OPTIONS.get(scheme, {}))
+    from h5press.storage.remote.signed import SignedRanges
+
+    store = kind(use_listings_cache=False, skip_instance_cache=True, **_OPTIONS.get(scheme, {}))
+    store.signed = SignedRanges(store.sign)
+    return store
 
 
 @contextmanager
@@ -103,8 +107,10 @@ def status_of(url: str) -> Status:
 
 
 def fetch(url: str, start: int | None = None, stop: int | None = None) -> bytes:
+    scheme, _, path = url.partition("://")
     with _reaching(url) as store:
-        return bytes(store.cat_file(url.partition("://")[2], start=start, end=stop))
+        quick = store.signed.fetch(path, start or 0, stop) if scheme == "s3" and stop else None
+        return quick or bytes(store.cat_file(path, start=start, end=stop))
 
 
 def download(url: str, path: str) -> None:

@@ -25,7 +25,7 @@ from h5press.storage.remote.pieces import ZONE_BLOCKS, Extent, Piece, bring, dis
 
 Array: TypeAlias = NDArray[Any]
 
-HELD_BYTES = 520 << 20
+HELD_BYTES = 450 << 20
 """Room for the blocks that a shuffle has in play, and for those that are fetched ahead."""
 _MOST_PIECES = 20_000  # a process may have about 65,000 maps
 _REQUEST_BLOCKS = 32
