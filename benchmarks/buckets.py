@@ -27,6 +27,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from s3_link import KEY, SECRET, s3_server
 
 CLASSES, MOST_SECONDS = 500, 12
+LIMITS = {"only fetching": OnlyFetching, "only fetching as many pieces, to files": FetchingToDisk}
 
 
 def serve(connection):
@@ -146,11 +147,14 @@ def reading(server, case, x, count, peers=PEERS):
     def contender(name, peer, folder, workers):
         server.traffic()
         found = fresh(first_epoch, peer, folder, is_tokens, workers, module=MODULES.get(name, "s3fs"))
-        results.setdefault(name, []).append((*found, server.traffic()[1]))
+        requests, fetched, _ = server.traffic()
+        results.setdefault(name, []).append((*found, fetched))
+        if peer is H5press:
+            os.environ["BENCH_PIECE_BYTES"] = str(fetched // requests)
         return found[0]
 
     contenders = {"h5press": partial(contender, "h5press", H5press, "H5press", 0)}
-    for name, limit in (("only fetching", OnlyFetching), ("fetching to the disk", FetchingToDisk)):
+    for name, limit in LIMITS.items():
         contenders[name] = partial(contender, name, limit, "H5press", 0)
     for name, peer in peers.items():
         speeds = {
@@ -167,7 +171,7 @@ def reading(server, case, x, count, peers=PEERS):
         is_best, (_, first, classes, *_) = name == race.best(peers), medians[name]
         facts = f": first batch in {first:.1f} s" + f", {classes:.0f} classes in a batch" * (not is_tokens)
         yield race.line(name, 2.5 if is_best else None, note=facts)
-    yield from (race.line(name, note=", the limit") for name in ("only fetching", "fetching to the disk"))
+    yield from (race.line(name, note=", the limit") for name in LIMITS)
     _, first, classes, memory, fetched = medians["h5press"]
     after = fresh(first_batch_after, fresh(resumed, "H5press", is_tokens), "H5press", is_tokens)
     yield fact(f"{case}: first batch (target: 1 s), and after a resume (2 s)", f"{first:.2f} s, {after:.2f} s")

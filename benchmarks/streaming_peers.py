@@ -166,7 +166,7 @@ class MosaicStreaming:
 
 
 class OnlyFetching:
-    """The limit: h5press's shards are fetched in pieces of 1 MB, and they are thrown away or written to files."""
+    """The limit without mixing: h5press's shards are fetched in pieces of 1 MB, and thrown away."""
 
     workers = (0,)
     keeps = False
@@ -176,18 +176,21 @@ class OnlyFetching:
         from h5press.storage.remote.buckets import MOST_CONNECTIONS, fetch, list_objects
 
         def piece(at):
-            data = fetch(at[0], at[1], at[1] + 1_000_000)
+            data = fetch(at[0], at[1], at[1] + size)
             if cls.keeps:
                 Path("cache", f"{Path(at[0]).name}{at[1]}").write_bytes(data)
 
         os.makedirs("cache")
+        size = int(os.environ["BENCH_PIECE_BYTES"]) if cls.keeps else 1_000_000
         shards = list_objects(f"{url_of(folder)}/shards").items()
         with ThreadPoolExecutor(MOST_CONNECTIONS) as threads:
-            list(threads.map(piece, [(url, at) for url, status in shards for at in range(0, status.size, 1_000_000)]))
+            list(threads.map(piece, [(url, at) for url, status in shards for at in range(0, status.size, size)]))
         yield torch.zeros(int(os.environ["BENCH_ROWS"]))
 
 
 class FetchingToDisk(OnlyFetching):
+    """The limit of mixing and caching: as many pieces as h5press has fetched, each written to a file."""
+
     keeps = True
 
 

@@ -204,10 +204,14 @@ class Pages:
         self._held_bytes -= len(held.piece.data)
         self._free.append(slot)
 
-    def _holders(self, blocks: Array) -> dict[int, _Held]:
+    def _holders(self, blocks: list[int]) -> dict[int, _Held]:
         with self._lock:
-            found = dict(zip(blocks.tolist(), self._data.take(self._look_up(blocks << BLOCK_BITS)).tolist()))
-            arrivals = self._request(blocks) if None in found.values() else ()
+            slots = list(map(self._slot_of.item, blocks))
+            self._last_uses.put(slots, self._clock)
+            found = dict(zip(blocks, map(self._data.item, slots)))
+            if all(slots):
+                return found
+            arrivals = self._request(np.array(blocks))
         for held in (held for arrival in arrivals for held in arrival.result()):
             found |= dict.fromkeys(range(held.first, held.first + held.piece.stop - held.piece.first), held)
         return found
@@ -216,7 +220,7 @@ class Pages:
         """Each range as the buffers that it lies in. Whatever is missing is waited for."""
         ranges = list(zip(starts, stops))
         blocks = {n for a, b in ranges if b > a for n in range(a >> BLOCK_BITS, ((b - 1) >> BLOCK_BITS) + 1)}
-        holders, found = self._holders(np.array(sorted(blocks), np.int64)), list[list[memoryview]]()
+        holders, found = self._holders(sorted(blocks)), list[list[memoryview]]()
         for start, stop in ranges:
             found.append([])
             while start < stop:
