@@ -27,7 +27,7 @@ def _report(job: Job, summary: Summary) -> str:
         return as_markdown(found)
     table = open_pack(summary.path)
     if job.previous and summary.changed:
-        has_keys = job.previous.ledger() is not None and table.ledger() is not None
+        has_keys = job.previous.has_keys and table.has_keys
         is_small = summary.bytes < _MOST_COMPARED_BYTES
         lines = [f"{job.previous.schema.length:,} rows became {summary.rows:,}. h5press diff names them."]
         if has_keys or is_small:

@@ -126,7 +126,7 @@ def test_select_moves_no_row():
     pq.write_table(pa.table(columns), "t.parquet")
     pack("t.parquet", "source.h5")
     for source in ("t.parquet", "source.h5"):
-        assert pack(source, select="n", **VAL)["split"] == pack("t.parquet", "all.h5", **VAL)["split"]
+        assert pack(source, select="n", **VAL)["split"] == pack(source, "all.h5", **VAL)["split"]
     pq.write_table(pa.table({**columns, "odd": pa.array(range(300), pa.timestamp("ns"))}), "t.parquet")
     assert len(pack("t.parquet", select="n", **VAL)) == 300
 

@@ -14,7 +14,10 @@ from h5press.storage.files import Array, FileRef, StrPath
 
 @dataclass
 class Difference:
-    """`added`, `removed` and `changed` hold keys, or row numbers where a file has no keys."""
+    """`added`, `removed` and `changed` hold keys, or row numbers where a file has no keys.
+
+    The rows of a table without keys are matched by their values, so an edited one is removed and added.
+    """
 
     schema: list[str]
     added: list[Any]
@@ -45,8 +48,10 @@ def diff(a: StrPath, b: StrPath) -> Difference:
 
 def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Difference:
     """`by_fingerprint` compares the inputs in place of the rows, which reads next to nothing."""
-    keyed = all(table.ledger() is not None for table in (before, after))
+    keyed = before.has_keys and after.has_keys
     types = {} if by_fingerprint and keyed else common_types(before, after)
+    if not keyed and all(table.manifest.get("source_kind") == "table" for table in (before, after)):
+        return _by_content(before, after, types)
     old, new = (_hashes(table, types, keyed, by_fingerprint) for table in (before, after))
     return Difference(
         _schema_changes(before, after),
@@ -55,6 +60,19 @@ def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Differ
         [key for key, value in new.items() if old.get(key, value) != value],
         [key for key in old if key in new] != [key for key in new if key in old],
     )
+
+
+def _by_content(before: Table, after: Table, types: dict[str, ValueType | None]) -> Difference:
+    old, new = (_numbered_repeats(_row_hashes(table, types)) for table in (before, after))
+    is_kept, is_known = np.isin(old, new), np.isin(new, old)
+    added, removed = np.flatnonzero(~is_known).tolist(), np.flatnonzero(~is_kept).tolist()
+    return Difference(_schema_changes(before, after), added, removed, [], (old[is_kept] != new[is_known]).any().item())
+
+
+def _numbered_repeats(hashes: Array) -> Array:
+    ordered = hashes[order := np.argsort(hashes, kind="stable")]
+    hashes[order] = ordered * MIX + (np.arange(len(hashes)) - ordered.searchsorted(ordered)).astype(np.uint64)
+    return hashes
 
 
 def _schema_changes(before: Table, after: Table) -> list[str]:

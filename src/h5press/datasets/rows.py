@@ -283,6 +283,19 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             return {name: self.get_item(None, name, raw=True) for name in self.column_names}
         return dict(self[list(self.column_names)])
 
+    def to_arrow(self) -> Any:
+        """The plain columns as a `pyarrow.Table`, as they are stored: numbers, lists of numbers, text, bytes and dates.
+
+        Images, audio, nested values and arrays of several axes are left out, and no transform is applied.
+        """
+        from h5press.datasets.arrow import is_plain, to_table
+
+        joined = self._view.joined
+        columns = [joined.columns[name] for name in self.column_names if name in joined.columns]
+        if not any(map(is_plain, columns)):
+            raise RecipeError(f"None of these columns of {self.path} is plain numbers or text, so there is no table.")
+        return to_table(joined.rows, filter(is_plain, columns), self._stored_rows(range(len(self))))
+
     def loader(
         self,
         batch_size: int | None = None,

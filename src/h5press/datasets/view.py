@@ -24,7 +24,7 @@ from h5press.format.structure import Structure
 from h5press.format.table import Pack
 from h5press.format.types import ValueType
 from h5press.recipe import suggest
-from h5press.sources.table_files import find_column
+from h5press.sources.tables.names import find_column
 from h5press.storage.files import Array
 from h5press.storage.remote.pages import Arrival
 

@@ -1,7 +1,6 @@
 """Tells whether files have changed: by their status and, where that differs, by their content."""
 
 import os
-import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,45 +10,19 @@ from pathlib import Path
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from h5press.errors import DataError, is_bucket_url, is_machine_fault
-from h5press.sources.inputs import Files
+from h5press.errors import DataError, is_machine_fault
+from h5press.sources.inputs import LOCAL, Files, stamp_files
 from h5press.storage.files import Array, beside
 
-_COARSEST_CLOCK_NS = 2_000_000_000
-_LOCAL = Files()
 
-
-def stamp_files(paths: Sequence[str], store: Files = _LOCAL) -> tuple[int, bool]:
-    """A hash of the files' size, mtime and ctime, and whether they are old enough for it to be trusted.
-
-    A file that has only just been written can be written again within the same tick of the file system's clock.
-    An object counts by its size and ETag.
-    """
-    stamp, newest = 1, 0
-    try:
-        for path in paths:
-            if is_bucket_url(path):
-                stamp = xxh3_64_intdigest(repr(store.status(path)).encode(), stamp)
-                continue
-            found = os.stat(path)
-            changed = found.st_ctime_ns
-            stamp = xxh3_64_intdigest(b"%d %d %d" % (found.st_size, found.st_mtime_ns, changed), stamp)
-            newest = changed if changed > newest else newest
-    except OSError as error:
-        if is_machine_fault(error):
-            raise
-        return 0, False
-    return stamp, time.time_ns() - newest > (20_000_000 if newest % 1_000_000 else _COARSEST_CLOCK_NS)
-
-
-def hash_files(paths: Sequence[str], trusted_stamp: int = 0, store: Files = _LOCAL) -> int:
+def hash_files(paths: Sequence[str], trusted_stamp: int = 0, store: Files = LOCAL) -> int:
     """0, which matches nothing, if a file cannot be read. With a stamp, many rows of one file hash it once."""
     return (_hash_once if trusted_stamp else _hash_once.__wrapped__)(tuple(paths), trusted_stamp, weakref.ref(store))
 
 
 @lru_cache(1024)
 def _hash_once(paths: tuple[str, ...], _stamp: int, held: "weakref.ref[Files]") -> int:
-    hasher, store = xxh3_64(), held() or _LOCAL
+    hasher, store = xxh3_64(), held() or LOCAL
     try:
         for path in paths:
             with store.open(path) as file:

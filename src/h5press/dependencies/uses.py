@@ -14,8 +14,9 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from h5press.dependencies.files import Touched, hash_files, stamp_files
+from h5press.dependencies.files import Touched, hash_files
 from h5press.sources.base import shown_path
+from h5press.sources.inputs import stamp_files
 from h5press.storage.index import Index, is_live, name_under
 from h5press.storage.remote.urls import Place, Url, remove
 from h5press.storage.scratch import here

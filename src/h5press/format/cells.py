@@ -26,6 +26,10 @@ class Cells:
     present: Array | None = None
     seen: dict[ValueType, int] | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + 8 * self.count
+
     def shape_table(self) -> Array:
         if isinstance(self.shapes, tuple):
             return np.tile(np.array(self.shapes, np.int64), (self.count, 1))

@@ -11,7 +11,7 @@ import numpy as np
 from h5press.format.block_hashes import hashes_of
 from h5press.format.cells import Cells
 from h5press.format.readable import Direct, Outline, Readable, Rows
-from h5press.format.records import LEDGER, read_record
+from h5press.format.records import LEDGER, read_record, record_names
 from h5press.format.schema import Column, Schema
 from h5press.format.types import ENCODED_LEAVES
 from h5press.format.values import loads
@@ -52,6 +52,10 @@ class Table(Readable):
     def ledger(self) -> Array | None:
         data = read_record(self.file, "ledger") if self.manifest else None
         return None if data is None else np.frombuffer(data, LEDGER)
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.manifest) and "keys" in record_names(self.file)
 
     @property
     def tokenizer(self) -> str | None:

@@ -92,7 +92,7 @@ class Group:
 
     @property
     def nbytes(self) -> int:
-        return sum(cells.values.nbytes + 8 * cells.count for cells in self.cells.values())
+        return sum(cells.nbytes for cells in self.cells.values())
 
     @staticmethod
     def join(groups: Sequence["Group"]) -> "Group":

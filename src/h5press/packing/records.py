@@ -57,7 +57,7 @@ def _identities(job: Job, scanned: Scanned) -> bytes | None:
     source, counts, ledger, survey = job.source, scanned.covers.counts, scanned.covers.ledger, scanned.plan.survey
     if job.pipeline.batch_transform and counts is not None and counts.max() > 1:
         return b""
-    if source.kind == "table":
+    if source.kind == "table" and scanned.plan.keys is not None:
         return None
     found = source.identities()
     if found is None and source.has_files and ledger is not None and survey is not None:
@@ -99,9 +99,12 @@ def records_of(job: Job, scanned: Scanned, statistics: dict[str, Any], uses: Use
         "skipped": to_json([{"where": relative(row.where), "cause": relative(row.cause)} for row in covers.skipped]),
         "info": dumps(job.source.info),
         "user_attrs": dumps(preparation.user_attrs_of(job)),
+        **job.source.records(),
     }
     if covers.ledger is not None:
-        records.update(ledger=covers.ledger.tobytes(), keys=to_json(scanned.plan.keys))
+        records["ledger"] = covers.ledger.tobytes()
+    if scanned.plan.keys is not None:
+        records["keys"] = to_json(scanned.plan.keys)
     if (identities := _identities(job, scanned)) is not None:
         records["identities"] = identities
     if uses != Uses():

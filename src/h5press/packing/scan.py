@@ -15,7 +15,7 @@ from h5press.packing.checks.source import shrink_refusal
 from h5press.packing.job import Job
 from h5press.packing.pieces import Coverage, Piece
 from h5press.packing.plan.planning import Plan, gaps, watching_state
-from h5press.packing.source_rows import SourceRows
+from h5press.packing.source_rows import PartRows, SourceRows
 from h5press.packing.types import ColumnTypes
 from h5press.packing.workers.sequence import StateFoundError
 from h5press.sources.base import shown_path
@@ -95,7 +95,12 @@ class _Scan:
         for piece in kept:
             self._accept(piece)
         dispatcher.structure = None
-        dispatcher.todo.extend(gaps(kept, self._source.length))
+        left = gaps(kept, self._source.length)
+        if self._source.prepare(left):
+            job.workers.start_afresh()
+        if self._source.row_counts is not None:
+            return self._take_parts(left, self._source.row_counts)
+        dispatcher.todo.extend(left)
         job.progress.start("scan", self._source.length and sum(b - a for a, b in dispatcher.todo), "rows")
         if dispatcher.state:
             job.note(
@@ -115,6 +120,19 @@ class _Scan:
             job.note("Every row is evaluated, because a column of lists has become nested.")
             return self._evaluate([])
         return None
+
+    def _take_parts(self, ranges: list[tuple[int, int]], counts: Array) -> None:
+        """They are not saved, since parsing them again costs no more than reading them back would."""
+        job, survey = self._job, self._plan.survey
+        assert survey is not None
+        job.progress.start("scan", sum(int(counts[start:stop].sum()) for start, stop in ranges), "rows")
+        for index in (index for found in ranges for index in range(*found)):
+            (structure, profiles), ledger = self._source.part_profiles(index), survey[index : index + 1].copy()
+            ledger["rows"] = counts[index]
+            seen = {name: dict.fromkeys(profile.seen, index) for name, profile in profiles.items()}
+            rows = PartRows(job.handle, index, structure, profiles)
+            self._accept(Piece(Coverage(range(index, index + 1), counts[index : index + 1], ledger), rows, seen))
+            job.progress.advance(rows.length)
 
     def _collect(self, most_inputs: int | None) -> None:
         for result in self._dispatcher.run(self._plan.checkpoint, most_inputs):

@@ -1,4 +1,4 @@
-"""Rows that are copied straight from a source whose shapes are known in advance, such as arrays."""
+"""Rows that are copied straight from a source whose shapes are known in advance, such as arrays or a plain table."""
 
 import math
 from collections.abc import Sequence
@@ -41,3 +41,15 @@ def _volume_schema(source: Source, structure: Structure, profiles: dict[str, lis
         value_type = ValueType("array" if shape else "numpy", profiles[name][0].type.dtype, len(shape))
         columns[name] = Column(name, path, value_type, length, math.prod(full), shape, shape, whole=whole)
     return Schema(structure, source.length or 0, columns)
+
+
+class PartRows(Readable):
+    """One input of a source that has its rows ready, part by part."""
+
+    def __init__(self, handle: Handle, index: int, structure: Structure, profiles: dict[str, Profile]) -> None:
+        self._handle, self._index = handle, index
+        self.schema = Schema.of(structure, {name: [profile] for name, profile in profiles.items()})
+
+    def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
+        found = (self._handle.context().source.part_cells(self._index, name) for name in names)
+        return [cells.slice(rows) if isinstance(rows, range) else cells.take(rows) for cells in found]

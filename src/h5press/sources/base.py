@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from h5press.format.cells import Cells, Profile
 from h5press.format.structure import Structure
 from h5press.format.table import Table
 from h5press.format.writing.skeleton import Volume
+from h5press.recipe import Recipe
 from h5press.sources.copies import own_copy
 from h5press.sources.inputs import Files
 from h5press.storage.files import Array
@@ -54,10 +56,24 @@ def identities_of(keys: Sequence[str]) -> Array:
 
 
 class Inputs(NamedTuple):
-    """A stable, unique key for each input, and a hash of all that its rows depend on, other than its files."""
+    """A stable, unique key for each input, and a hash of all that its rows depend on, other than its files.
 
-    keys: list[str]
+    Inputs that are known only by their content have `hashes` in place of keys.
+    """
+
+    keys: list[str] | None
     facts: Array
+    hashes: Array | None = None
+
+
+class Reading(NamedTuple):
+    """What opening a source needs to know of the job. `has_costly_rows` is for transforms and tokenizers."""
+
+    recipe: Recipe
+    scratch: Path
+    previous: Table | None = None
+    has_costly_rows: bool = False
+    is_transformed: bool = False
 
 
 class Source:
@@ -70,7 +86,11 @@ class Source:
     has_files = False
     is_transformed = False
     """Whether the rows will be asked for through `transformed`."""
+    is_plain_data = False
+    """Whether no code but h5press's own makes its rows."""
     length: int | None = None
+    row_counts: Array | None = None
+    """For a source whose inputs are parts of many rows. `part_profiles` and `part_cells` then stand in for `item`."""
     origin: tuple[str, str, int] | None = None
     """For a source that a recipe names as code: what builds it again."""
     factory: Any = None
@@ -114,6 +134,24 @@ class Source:
 
     def cells(self, name: str, start: int, stop: int) -> Cells:
         raise NotImplementedError
+
+    def in_parts(self) -> "Source":
+        """The same rows, for a job that stores them as they are."""
+        return self
+
+    def part_profiles(self, index: int) -> tuple[Structure, dict[str, Profile]]:
+        raise NotImplementedError
+
+    def part_cells(self, index: int, name: str) -> Cells:
+        raise NotImplementedError
+
+    def prepare(self, ranges: Sequence[tuple[int, int]]) -> bool:
+        """These inputs are about to be evaluated. True if workers that have a copy of the source need a new one."""
+        return False
+
+    def records(self) -> dict[str, bytes]:
+        """What it wants to find in the pack at the next update."""
+        return {}
 
     def inputs(self) -> Inputs | None:
         """None if there is no telling whether an input has changed."""

@@ -11,7 +11,7 @@ import h5py
 from h5press.errors import DataError, RecipeError
 from h5press.format.opening import open_pack
 from h5press.recipe import Recipe
-from h5press.sources.csv_types import MISSING
+from h5press.sources.tables.csv.types import MISSING
 from h5press.storage.files import without_version
 
 UNLABELLED = "-1"

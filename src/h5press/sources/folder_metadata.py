@@ -9,9 +9,8 @@ import numpy as np
 
 from h5press.errors import DataError, RecipeError
 from h5press.recipe import Recipe
-from h5press.sources.base import shown_path
+from h5press.sources.base import Reading, shown_path
 from h5press.sources.inputs import Files
-from h5press.sources.tables import TableSource
 from h5press.storage.files import Array
 
 _FILE_NAME = "file_name"
@@ -30,9 +29,12 @@ class Metadata:
     def __init__(
         self, root: str, tables: list[str], media_column: str, recipe: Recipe, scratch: Path, store: Files
     ) -> None:
+        from h5press.sources.tables.source import TableSource
+
         changes = {"columns": {**(recipe.columns or {}), _FILE_NAME: "text"}, "key": None, "select": None, "root": None}
         files: dict[str, dict[str, Any]] = {f"{root}/{path}": {} for path in tables}
-        self.table = TableSource(next(iter(files)), files, recipe.model_copy(update=changes), scratch, store)
+        reading = Reading(recipe.model_copy(update=changes), scratch, has_costly_rows=True, is_transformed=True)
+        self.table = TableSource(next(iter(files)), files, store, reading)
         self.names = [name for name in self.table.column_names if name != _FILE_NAME]
         self._root, self._lines = root, list[int | None]()
         where = shown_path(self.table.location)
@@ -62,6 +64,5 @@ class Metadata:
         return {name: found.get(name) for name in self.names}
 
     def facts(self) -> Array:
-        inputs = self.table.inputs()
-        assert inputs is not None
-        return np.array([0 if line is None else inputs.facts[line] for line in self._lines], np.uint64)
+        facts = self.table.facts()
+        return np.array([0 if line is None else facts[line] for line in self._lines], np.uint64)

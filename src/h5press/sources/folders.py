@@ -18,7 +18,7 @@ from h5press.sources.folder_layout import Layout
 from h5press.sources.folder_metadata import Metadata, is_metadata
 from h5press.sources.inputs import Files
 from h5press.sources.media import MediaSource
-from h5press.sources.table_files import stretch_columns
+from h5press.sources.tables.names import stretch_columns
 from h5press.storage.files import Array
 from h5press.storage.index import VERSIONS, is_folder_pack
 

@@ -4,19 +4,24 @@ import hashlib
 import io
 import os
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from h5press.errors import DataError, is_bucket_url
+from xxhash import xxh3_64_intdigest
+
+from h5press.errors import DataError, is_bucket_url, is_machine_fault
 from h5press.format.types import MOST_VALUE_BYTES
+from h5press.storage.index import new_name
 from h5press.storage.remote.buckets import MOST_REQUESTS, Status, download, fetch, list_objects, status_of
 
 _MOST_AHEAD, _MOST_AHEAD_BYTES, _MOST_BEHIND = 4 * MOST_REQUESTS, 96 << 20, 4
+_COARSEST_CLOCK_NS = 2_000_000_000
 _copies: ContextVar[dict[str, str] | None] = ContextVar("copies", default=None)
 
 
@@ -91,6 +96,32 @@ class Files:
             threads.shutdown(wait=False, cancel_futures=True)
 
 
+LOCAL = Files()
+
+
+def stamp_files(paths: Sequence[str], store: Files = LOCAL) -> tuple[int, bool]:
+    """A hash of the files' size, mtime and ctime, and whether they are old enough for it to be trusted.
+
+    A file that has only just been written can be written again within the same tick of the file system's clock.
+    An object counts by its size and ETag.
+    """
+    stamp, newest = 1, 0
+    try:
+        for path in paths:
+            if is_bucket_url(path):
+                stamp = xxh3_64_intdigest(repr(store.status(path)).encode(), stamp)
+                continue
+            found = os.stat(path)
+            changed = found.st_ctime_ns
+            stamp = xxh3_64_intdigest(b"%d %d %d" % (found.st_size, found.st_mtime_ns, changed), stamp)
+            newest = changed if changed > newest else newest
+    except OSError as error:
+        if is_machine_fault(error):
+            raise
+        return 0, False
+    return stamp, time.time_ns() - newest > (20_000_000 if newest % 1_000_000 else _COARSEST_CLOCK_NS)
+
+
 class _ReadAhead:
     """It also keeps the last few objects, since a row is hashed and then loaded, and several may share a file."""
 
@@ -120,7 +151,7 @@ class _ReadAhead:
 @contextmanager
 def downloaded(paths: Iterable[str], scratch: Path) -> Iterator[None]:
     """Within it, `local_path` gives a copy of each of these that is an object. Tables are read more than once."""
-    copies = {url: str(scratch / f"table-{number}") for number, url in enumerate(filter(is_bucket_url, paths))}
+    copies = {url: str(scratch / f"{new_name()}.table") for url in filter(is_bucket_url, paths)}
     token = _copies.set(copies)
     try:
         with ThreadPoolExecutor(MOST_REQUESTS, "h5press-fetch") as threads:

@@ -102,7 +102,7 @@ def _is_array(value: Any) -> bool:
     return is_tensor(value) or (isinstance(getattr(value, "dtype", None), np.dtype) and hasattr(value, "shape"))
 
 
-def _from_pandas(series: Any) -> Any:
+def from_pandas(series: Any) -> Any:
     """`to_numpy` would make floats of integers with gaps, and NaN of missing text."""
     if isinstance(series.dtype, np.dtype) and series.dtype.kind != "O":
         return series.to_numpy()
@@ -140,7 +140,7 @@ class Columns(Source):
             return {key: outline(child) for key, child in node.items()} if isinstance(node, Mapping) else None
 
         structure = Structure.of(outline(columns))
-        leaves = [_from_pandas(leaf) if hasattr(leaf, "iloc") else leaf for leaf in structure.flatten(columns)]
+        leaves = [from_pandas(leaf) if hasattr(leaf, "iloc") else leaf for leaf in structure.flatten(columns)]
         return cls(structure, leaves, location)
 
     @staticmethod
@@ -187,7 +187,9 @@ class BySplit(Source):
 
     def __init__(self, datasets: Mapping[Any, Any], location: str) -> None:
         super().__init__(location)
-        self._parts = [(str(name), from_object(rows, f"{location}[{name!r}]")) for name, rows in datasets.items()]
+        self._parts = [
+            (str(name), _as_rows(from_object(rows, f"{location}[{name!r}]"))) for name, rows in datasets.items()
+        ]
         self._ends = list(accumulate(part.length or 0 for _, part in self._parts))
         self.length = None if any(part.length is None for _, part in self._parts) else self._ends[-1]
 
@@ -217,6 +219,38 @@ class BySplit(Source):
                 yield self._with_split(row, split)
 
 
+class Frame(Source):
+    """A table in memory, which is opened as a table's files are, once the recipe is known."""
+
+    def __init__(self, table: Any, location: str) -> None:
+        super().__init__(location)
+        self.table = table
+
+    @staticmethod
+    def fits(table: Any) -> bool:
+        """A pandas frame with dicts or tuples in it gives columns for their fields, which no table does."""
+        if hasattr(table, "iloc"):
+            is_named = hasattr(table, "columns") and len(table) and set(map(type, table.columns)) == {str}
+            objects = (column for _, column in table.items() if column.dtype == object) if is_named else ()
+            kinds = {kind for column in objects for kind in set(map(type, column.to_numpy()))}
+            return bool(is_named) and not any(
+                issubclass(k, Mapping | tuple) or dataclasses.is_dataclass(k) for k in kinds
+            )
+        is_one_column = hasattr(table, "dtype") or hasattr(table, "chunks")
+        return hasattr(type(table), "__arrow_c_stream__") and not is_one_column and not hasattr(table, "features")
+
+
+def _as_rows(source: Source) -> Source:
+    if not isinstance(source, Frame):
+        return source
+    import pyarrow
+
+    table = source.table
+    return Columns.of(
+        dict(table.items()) if hasattr(table, "iloc") else pyarrow.table(table).to_pydict(), source.location
+    )
+
+
 def from_object(dataset: Any, location: str) -> Source:
     data = sys.modules.get("torch.utils.data")
     if hasattr(dataset, "as_source") and (own := dataset.as_source()) is not None:
@@ -227,7 +261,9 @@ def from_object(dataset: Any, location: str) -> Source:
     elif hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
         if not dataset.columns.is_unique:
             raise DataError(f"{location} has two columns named {dataset.columns[dataset.columns.duplicated()][0]!r}.")
-        source = Columns.of(dict(dataset.items()), location)
+        source = Frame(dataset, location) if Frame.fits(dataset) else Columns.of(dict(dataset.items()), location)
+    elif Frame.fits(dataset):
+        source = Frame(dataset, location)
     elif isinstance(dataset, Mapping) or _is_array(dataset):
         source = Columns.of(dataset, location)
     elif data and type(dataset) is data.TensorDataset:

@@ -15,16 +15,15 @@ from h5press.format.opening import open_table
 from h5press.format.structure import Structure
 from h5press.recipe import Recipe, suggest
 from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
-from h5press.sources.base import Source, shown_path
+from h5press.sources.base import Reading, Source, shown_path
 from h5press.sources.bucket_listing import list_source
 from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
 from h5press.sources.inputs import Files
 from h5press.sources.media import MediaSource
-from h5press.sources.objects import Columns
+from h5press.sources.objects import Columns, Frame
 from h5press.sources.packs import StoredRows
-from h5press.sources.table_files import table_format
-from h5press.sources.table_layout import finished_files, path_columns
-from h5press.sources.tables import TableSource
+from h5press.sources.tables.layout import finished_files, path_columns
+from h5press.sources.tables.names import table_format
 from h5press.sources.volumes import Volumes
 from h5press.storage.files import FileRef, without_version
 from h5press.storage.index import is_folder_pack
@@ -40,7 +39,8 @@ from h5press.storage.locate import (
 from h5press.storage.remote.buckets import common_folder
 
 
-def open_path(recipe: Recipe, scratch: Path) -> Source:
+def open_path(reading: Reading) -> Source:
+    recipe, scratch = reading.recipe, reading.scratch
     if recipe.arrays:
         arrays = {name: _open_volume(path, scratch) for name, path in _expanded(recipe.arrays).items()}
         return Volumes(arrays, next(iter(recipe.arrays.values())))
@@ -48,12 +48,12 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     if path is None:
         raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
     if is_url(path):
-        return _open_objects(path, recipe, scratch)
+        return _open_objects(path, reading)
     if os.path.isdir(path) and not is_folder_pack(path):
-        return _open_files(path, path, list_files(path, recipe.output), recipe, scratch)
+        return _open_files(path, path, list_files(path, recipe.output), reading)
     if not os.path.exists(path) and (matches := outside_packs(expand_glob(path))):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
-        return _open_matches(path, root, matches, recipe, scratch)
+        return _open_matches(path, root, matches, reading)
     try:
         file, key = split_path(path)
     except FileNotFoundError:
@@ -66,24 +66,30 @@ def open_path(recipe: Recipe, scratch: Path) -> Source:
     if is_folder_pack(without_version(file)[0]) or h5py.is_hdf5(without_version(file)[0]):
         return _open_hdf5(FileRef.to(file), key, recipe)
     if _is_table_or_row(name):
-        return _open_files(file, os.path.dirname(file), [name], recipe, scratch)
+        return _open_files(file, os.path.dirname(file), [name], reading)
     raise RecipeError(
         f"{shown_path(file)} is not a kind of file that h5press packs: CSV, TSV, JSON Lines, Parquet, .txt, "
         ".npy, .npz, TIFF or HDF5. For a Python file, name the dataset in it, as in data.py:dataset."
     )
 
 
+def open_frame(frame: Frame, reading: Reading) -> Source:
+    from h5press.sources.tables.source import TableSource
+
+    source = TableSource(frame.location, {"the table": {}}, Files(), reading, frame.table)
+    source.kind = frame.kind
+    return source
+
+
 def _is_table_or_row(name: str) -> bool:
     return bool(table_format(name)) or holds_media([name]) or suffix_of(name) == ".txt"
 
 
-def _open_matches(
-    pattern: str, root: str, matches: list[str], recipe: Recipe, scratch: Path, store: Files | None = None
-) -> Source:
+def _open_matches(pattern: str, root: str, matches: list[str], reading: Reading, store: Files | None = None) -> Source:
     """`root` is the deepest folder that has them all."""
     while "=" in os.path.basename(root) and not pattern.startswith(root + os.sep):  # a partition that matched alone
         root = os.path.dirname(root)
-    return _open_files(pattern, root, [match[len(root) :].lstrip("/") for match in matches], recipe, scratch, store)
+    return _open_files(pattern, root, [match[len(root) :].lstrip("/") for match in matches], reading, store)
 
 
 def _existing(url: str) -> FileRef:
@@ -93,24 +99,22 @@ def _existing(url: str) -> FileRef:
         raise RecipeError(f"The source {url} does not exist, or is no pack.") from None
 
 
-def _open_objects(url: str, recipe: Recipe, scratch: Path) -> Source:
+def _open_objects(url: str, reading: Reading) -> Source:
     file, key = split_path(url, may_name_column=False)
     is_hdf5 = key or without_version(file)[1] or is_named_like_hdf5(file) or not is_bucket_url(url)
     if is_hdf5 or (listing := list_source(url)) is None:
-        return _open_hdf5(_existing(file), key, recipe)
+        return _open_hdf5(_existing(file), key, reading.recipe)
     store, folder, paths = listing
     if folder:
-        return _open_files(url, folder, paths, recipe, scratch, store)
+        return _open_files(url, folder, paths, reading, store)
     if paths == [url] and (suffix_of(url) == ".npy" or is_tiff(url) or not _is_table_or_row(url)):
         raise RecipeError(
             f"{url} is no table and no HDF5 file. NumPy and TIFF files are not read from a bucket, so copy it."
         )
-    return _open_matches(url, common_folder(paths), paths, recipe, scratch, store)
+    return _open_matches(url, common_folder(paths), paths, reading, store)
 
 
-def _open_files(
-    location: str, root: str, paths: list[str], recipe: Recipe, scratch: Path, store: Files | None = None
-) -> Source:
+def _open_files(location: str, root: str, paths: list[str], reading: Reading, store: Files | None = None) -> Source:
     store = store or Files()
     where, is_chosen = shown_path(location), location != root
     every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
@@ -120,9 +124,11 @@ def _open_files(
     if not is_chosen:  # beside other files, those named .json describe the data
         tables = [path for path in tables if not re.search(r"(?i)\.json(\.gz|\.zst)?$", path)] or tables * (not texts)
     if not tables or len(tables) < texts:
-        return Folder(root, paths, recipe, location, scratch, store)
+        return Folder(root, paths, reading.recipe, location, reading.scratch, store)
+    from h5press.sources.tables.source import TableSource
+
     files = dict(zip((os.path.join(root, path) for path in tables), path_columns(where, tables, is_chosen)))
-    source = TableSource(location, files, recipe, scratch, store)
+    source = TableSource(location, files, store, reading)
     if left_out := sorted(set(every).difference(tables)):
         source.notes.append(f"Left out {len(left_out):,} other files, such as {left_out[0]}.")
     return source
@@ -199,15 +205,19 @@ def _open_volume(path: str, scratch: Path) -> Any:
 
 def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
     kinds = source.kinds if isinstance(source, MediaSource) else set()
+    is_table = hasattr(source, "column_names")
     applies = {
         "size mode depth": ("images", bool(kinds & {"image", "mask"})),
         "sample_rate mono": ("audio", "audio" in kinds),
         "decode": ("images and audio", bool(kinds & {"image", "mask", "audio"})),
-        "root": ("tables", source.kind == "table"),
-        "columns header": ("tables", source.kind == "table" or bool(isinstance(source, Folder) and source.metadata)),
-        "key": ("tables and folders", source.kind in ("table", "folder")),
+        "root": ("tables", is_table),
+        "columns header": ("tables", is_table or bool(isinstance(source, Folder) and source.metadata)),
+        "key": ("tables and folders", is_table or source.kind == "folder"),
         "classes": ("folders by class, and a table's class columns", bool(source.classes) and source.kind != "hdf5"),
-        "select": ("tables, array files and packs", source.kind in ("table", "arrays", "hdf5") and not recipe.arrays),
+        "select": (
+            "tables, array files and packs",
+            (is_table or source.kind in ("arrays", "hdf5")) and not recipe.arrays,
+        ),
         "text_column end_token": ("`tokenizer`", bool(recipe.tokenizer)),
         "split_by": ("`split`", bool(recipe.split)),
         "source": ("a recipe without `arrays`", not recipe.arrays),
@@ -218,7 +228,7 @@ def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
         for name in names.split():
             if not holds and getattr(recipe, name) != Recipe.model_fields[name].default:
                 is_media = what.startswith(("images", "audio"))
-                hint = " Say which columns name files, with `columns`." if source.kind == "table" and is_media else ""
+                hint = " Say which columns name files, with `columns`." if is_table and is_media else ""
                 raise RecipeError(
                     f"`{name}` is for {what}, and would do nothing for {shown_path(source.location)}.{hint}"
                 )

@@ -13,7 +13,7 @@ from h5press.packing.job import Job
 from h5press.packing.records import is_worth_publishing, manifest_of, records_of, uses_of
 from h5press.packing.write.readback import Verified
 from h5press.sources.split_names import TRAINING
-from h5press.sources.table_files import find_column
+from h5press.sources.tables.names import find_column
 
 
 @dataclass

@@ -18,8 +18,7 @@ from h5press.packing.evaluate.splits import values_as_typed
 from h5press.packing.job import Job
 from h5press.recipe import Recipe
 from h5press.sources.split_names import TRAINING, words_of
-from h5press.sources.table_files import find_column
-from h5press.sources.tables import TableSource
+from h5press.sources.tables.names import find_column
 from h5press.storage.files import Array
 
 _OPTIONS = ("split", "split_by", "key")
@@ -190,8 +189,8 @@ class SplitGuard:
         recipe = self._job.recipe
         if column is not None:
             name = recipe.text_column or "text" if column == "tokens" and recipe.tokenizer else column
-            source = self._job.source
-            option = "key" if isinstance(source, TableSource) and name in ("", *source.column_names) else "split_by"
+            own = getattr(self._job.source, "column_names", None)
+            option = "key" if own and name in ("", *own) else "split_by"
             lead = "Rows with no key are split by their content. To deal them once more, and then hold them, "
             if not name:
                 return f"{lead}give them a column of ids, and name it with `{option}`.\n{_ANEW}"

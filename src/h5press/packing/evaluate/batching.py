@@ -12,7 +12,7 @@ from h5press.format.encode import concatenate, encode
 from h5press.format.structure import Structure
 from h5press.packing.evaluate.steps import put_column
 from h5press.packing.pieces import Group
-from h5press.sources.table_files import find_column
+from h5press.sources.tables.names import find_column
 from h5press.storage.files import Array
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from h5press.dependencies.files import hash_files, stamp_files
+from h5press.dependencies.files import hash_files
 from h5press.dependencies.watch import SEVERAL
 from h5press.errors import DataError, RecipeError, is_machine_fault
 from h5press.format.cells import Cells
@@ -24,6 +24,7 @@ from h5press.packing.pieces import Coverage, Group, Skipped, ranges_of
 from h5press.sources import code
 from h5press.sources.base import SKIP, Source
 from h5press.sources.copies import own_copy
+from h5press.sources.inputs import stamp_files
 from h5press.storage.buffers import keep_freed_memory
 from h5press.storage.scratch import here
 

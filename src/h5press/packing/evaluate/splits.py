@@ -16,7 +16,7 @@ from h5press.packing.evaluate.steps import column_named, put_column
 from h5press.packing.pieces import Group
 from h5press.recipe import Recipe, suggest
 from h5press.sources.split_names import TRAINING
-from h5press.sources.table_files import find_column
+from h5press.sources.tables.names import find_column
 
 
 def _as_texts(cells: Cells) -> list[str]:

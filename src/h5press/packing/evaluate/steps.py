@@ -17,7 +17,7 @@ from h5press.packing.pieces import Group
 from h5press.recipe import suggest
 from h5press.sources import code
 from h5press.sources.seeding import keeping_random_state, seed_everything
-from h5press.sources.table_files import find_column
+from h5press.sources.tables.names import find_column
 
 _building = threading.Lock()
 

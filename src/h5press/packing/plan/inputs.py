@@ -5,10 +5,11 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from h5press.dependencies.files import hash_files, stamp_files
+from h5press.dependencies.files import hash_files
 from h5press.packing.job import Job
 from h5press.packing.workers.context import Handle
 from h5press.packing.workers.pool import IO_THREADS
+from h5press.sources.inputs import stamp_files
 from h5press.storage.files import Array
 
 _MANY_FILES, _STAMP_SECONDS = 100_000, 3e-6

@@ -28,7 +28,7 @@ from h5press.storage.publish import prunable_versions
 
 @dataclass
 class Plan:
-    """`survey` is a ledger of the inputs as they are now. It is None, as `keys` is, if they have no fingerprints."""
+    """`survey` is a ledger of the inputs as they are now. It is None if they have no fingerprints."""
 
     pieces: list[Piece]
     rule: Rule
@@ -102,7 +102,9 @@ def _empty_plan(job: Job) -> Plan:
 
 
 def _spot_check(job: Job, plan: Plan) -> None:
-    """An unchanged folder with no transform needs none: only h5press's own code has run on it."""
+    """A table or an unchanged folder with no transform needs none: only h5press's own code has run on it."""
+    if job.source.is_plain_data and not job.pipeline.user_steps:
+        return
     candidates = [piece for piece in plan.pieces if piece.table is job.previous or not job.recipe.dry_run]
     if job.source.kind == "folder" and job.pipeline.is_empty and not gaps(plan.pieces, job.source.length):
         return
@@ -136,12 +138,14 @@ def _note_pruning(job: Job) -> None:
 
 
 def _report(job: Job, plan: Plan) -> None:
-    length, previous, removed = job.source.length, job.previous, 0
+    length, previous, removed, counts = job.source.length, job.previous, 0, job.source.row_counts
     with suppress(FileError):
         if previous and plan.survey is not None and (before := previous.ledger()) is not None:
-            removed = int((lookup(plan.survey["key"], before["key"]) < 0).sum())
+            is_gone = lookup(plan.survey["key"], before["key"]) < 0
+            removed = int((is_gone if counts is None else before["rows"][is_gone]).sum())
     reused = sum(piece.covers.rows for piece in plan.pieces)
-    todo = sum(stop - start for start, stop in gaps(plan.pieces, length)) if length else 0
+    left = gaps(plan.pieces, length) if length else []
+    todo = sum(stop - start if counts is None else int(counts[start:stop].sum()) for start, stop in left)
     if not previous:
         job.note("The output would be replaced." if job.has_output else "The output does not exist yet.")
     if length is None:

@@ -19,9 +19,9 @@ from h5press.packing.job import Job, Live
 from h5press.packing.workers.context import Context
 from h5press.recipe import is_code
 from h5press.sources import code
-from h5press.sources.base import Inputs, Source, hash_texts, shown_path
-from h5press.sources.objects import from_object, qualified_name
-from h5press.sources.opening import open_path, refuse_ignored_options
+from h5press.sources.base import Inputs, Reading, Source, hash_texts, shown_path
+from h5press.sources.objects import Frame, from_object, qualified_name
+from h5press.sources.opening import open_frame, open_path, refuse_ignored_options
 from h5press.sources.programs import from_code
 from h5press.storage.files import Array
 from h5press.storage.index import VERSIONS, DamagedIndexError, read_index
@@ -75,16 +75,22 @@ def open_source(job: Job) -> None:
     transform = recipe.transform if live.transform is None else live.transform
     batch_transform = recipe.batch_transform if live.batch_transform is None else live.batch_transform
     pipeline = Pipeline(recipe, transform, batch_transform, job.code_folder)
+    is_transformed = pipeline.transform is not None
+    reading = Reading(
+        recipe, job.handle.folder, job.previous, bool(pipeline.user_steps or pipeline.tokenizer), is_transformed
+    )
     if live.source is not None:
         source = from_object(live.source, qualified_name(live.source))
     elif recipe.source and is_code(recipe.source):
         source = from_code(recipe.source, job.code_folder, recipe.seed or 0)
     else:
-        source = open_path(recipe, job.handle.folder)
+        source = open_path(reading)
+    source = open_frame(source, reading) if isinstance(source, Frame) else source
     if source.kind != "hdf5" and recipe.source and real_place(recipe.source) == job.output:
         raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
     refuse_ignored_options(source, recipe)
-    source.is_transformed = pipeline.transform is not None
+    source = source.in_parts() if pipeline.is_empty and not recipe.skip_scan else source
+    source.is_transformed = is_transformed
     if source.volumes and not pipeline.is_empty:
         source.item(0)  # which explains why it cannot
     if source.length == 0:
@@ -96,8 +102,8 @@ def open_source(job: Job) -> None:
 
 def survey_of(inputs: Inputs) -> Array:
     """A ledger of the inputs as they are now. Until their files are looked at, stamp and fingerprint hold the facts."""
-    survey = np.ones(len(inputs.keys), LEDGER)
-    survey["key"] = hash_texts(inputs.keys)
+    survey = np.ones(len(inputs.facts), LEDGER)
+    survey["key"] = inputs.hashes if inputs.keys is None else hash_texts(inputs.keys)
     survey["stamp"] = survey["fingerprint"] = (
         survey["key"] * np.uint64(0x9E3779B97F4A7C15) + inputs.facts
     ) | np.uint64(1)

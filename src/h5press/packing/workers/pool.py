@@ -171,6 +171,11 @@ class Workers:
                 )
         raise WorkerLostError("Workers keep dying. Look for a lack of memory, and try fewer with num_workers.")
 
+    def start_afresh(self) -> None:
+        """Workers that start after this get the job as it is now."""
+        self.stop()
+        self._exported = False
+
     def stop(self) -> None:
         pool, self._pool = self._pool, None
         if pool:

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from h5press.errors import DataError
 from h5press.sources.split_names import is_plainly_a_split, split_word, words_of
-from h5press.sources.table_files import without_table_suffix
+from h5press.sources.tables.names import without_table_suffix
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _VERSIONED = re.compile(r"(^|/)(_delta_log/|metadata/[^/]*\.metadata\.json$)")

@@ -1,4 +1,4 @@
-"""Gives nested cells back the dtype and shape that their Parquet file states."""
+"""Gives nested cells back the dtype and shape that their Arrow type states."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -12,7 +12,7 @@ from h5press.errors import DataError
 from h5press.format.values import whole
 from h5press.storage.files import Array
 
-_PYTHONS_OWN = (pyarrow.int64(), pyarrow.float64())
+PYTHONS_OWN = (pyarrow.int64(), pyarrow.float64())
 
 
 def is_number(kind: Any) -> bool:
@@ -41,16 +41,20 @@ def _sizes_and_leaf(kind: Any) -> tuple[list[int], Any]:
     return sizes, kind
 
 
-def _is_rectangular(column: Any) -> bool:
-    """Whether every row that is there is a block of numbers, with none missing."""
+def is_uneven(column: Any) -> bool:
+    """Whether it holds lists of numbers, of which one is no block, or has a number missing."""
+    sizes, leaf = _sizes_and_leaf(column.type)
+    if not (sizes and is_number(leaf)):
+        return False
     column = getattr(column, "storage", column).drop_null()
     rows = np.arange(len(column))
     while is_list((column := getattr(column, "storage", column)).type) and not column.null_count:
         lengths = column.value_lengths().to_numpy()
         if np.diff(lengths)[np.diff(rows) == 0].any():
-            return False
-        rows, column = np.repeat(rows, lengths), column.flatten()
-    return not column.null_count
+            return True
+        column = column.flatten()
+        rows = rows if is_number(column.type) else np.repeat(rows, lengths)
+    return bool(column.null_count)
 
 
 class OwnType:
@@ -63,28 +67,28 @@ class OwnType:
     def __repr__(self) -> str:
         return f"{self._kind}, {'rectangular' if self._is_rectangular else 'uneven'}"
 
-    def see(self, column: Any, where: str) -> None:
-        sizes, leaf = _sizes_and_leaf(column.type)
-        if sizes and is_number(leaf):
-            self._is_rectangular &= _is_rectangular(column)
+    def see(self, kind: Any, has_uneven_rows: bool, where: str) -> None:
+        sizes, leaf = _sizes_and_leaf(kind)
+        self._is_rectangular &= not has_uneven_rows
         if self._kind is None or types.is_null(_sizes_and_leaf(self._kind)[1]):
-            self._kind = column.type
-        is_block = len(sizes) > 1 or isinstance(column.type, pyarrow.FixedShapeTensorType)
-        same_shape = getattr(column.type, "shape", None) == getattr(self._kind, "shape", None)
+            self._kind = kind
+        is_block = len(sizes) > 1 or isinstance(kind, pyarrow.FixedShapeTensorType)
+        same_shape = getattr(kind, "shape", None) == getattr(self._kind, "shape", None)
         if is_block and is_number(leaf) and not (leaf == _sizes_and_leaf(self._kind)[1] and same_shape):
-            raise DataError(f"{where} is {column.type}, but {self._kind} in the files before it. Save them alike.")
+            raise DataError(f"{where} is {kind}, but {self._kind} in the files before it. Save them alike.")
+
+    @property
+    def needs_restoring(self) -> bool:
+        is_vector = is_list(self._kind) and is_number(self._kind.value_type) and self._is_rectangular
+        return bool(types.is_nested(_storage_of(self._kind))) and not is_vector
 
     def restore(self, cells: Sequence[Any]) -> Sequence[Any]:
         kind = self._kind
-        if not types.is_nested(_storage_of(kind)):
-            return cells
         sizes, leaf = _sizes_and_leaf(kind)
         if not is_number(leaf):
             return [_narrowed(cell, kind) for cell in cells]
         if not self._is_rectangular:
             return [None if cell is None else whole(_narrowed(cell, kind)) for cell in cells]
-        if is_list(kind) and len(sizes) == 1:
-            return cells
         return [None if cell is None else _shaped(np.array(cell, dtype_of(leaf)), kind, sizes) for cell in cells]
 
 
@@ -104,7 +108,7 @@ def _narrowed(value: Any, kind: Any) -> Any:
         return {name: _narrowed(item, known[name]) if name in known else item for name, item in value.items()}
     is_listed = is_list(kind) and isinstance(value, list | np.ndarray)
     leaf = kind.value_type if is_listed else kind
-    if is_number(leaf) and leaf not in _PYTHONS_OWN and not (isinstance(value, list) and None in value):
+    if is_number(leaf) and leaf not in PYTHONS_OWN and not (isinstance(value, list) and None in value):
         narrow = np.array(value).astype(dtype_of(leaf))
         return narrow[()] if np.array_equal(narrow, value, equal_nan=True) else value  # another file may be wider
     if isinstance(value, np.ndarray):

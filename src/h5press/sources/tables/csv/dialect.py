@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from h5press.format.types import MOST_COLUMNS
-from h5press.sources.csv_types import is_number
+from h5press.sources.tables.csv.types import is_number
 
 SELDOM_QUOTED = "\t|"
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')

@@ -8,9 +8,9 @@ from typing import IO
 
 from h5press.errors import DataError
 from h5press.format.types import MOST_COLUMNS
-from h5press.sources.csv_dialect import SELDOM_QUOTED, filled, find_delimiter, quoting_strays, too_wide
-from h5press.sources.csv_types import MISSING, SPREADSHEET_ERROR, is_number, is_value
-from h5press.sources.text_streams import MOST_LINE_BYTES
+from h5press.sources.tables.csv.dialect import SELDOM_QUOTED, filled, find_delimiter, quoting_strays, too_wide
+from h5press.sources.tables.csv.types import MISSING, SPREADSHEET_ERROR, is_number, is_value
+from h5press.sources.tables.text import MOST_LINE_BYTES
 
 _SAMPLE_LINES = 200
 _MOST_TITLE_LINES = 20
@@ -66,15 +66,19 @@ def _could_be_numbered_columns(rows: list[list[str]]) -> bool:
     return first > 1800 or (first == 0 and stands_out)
 
 
-class CsvFile:
-    """`names` has "" for a column with no name. With `header` given, nothing else about the rows is questioned."""
+class Head:
+    """What the first lines of a file show. With `header` given, nothing else about the rows is questioned.
+
+    `names` has "" for a column with no name. `lines` are those that come before the data.
+    """
 
     def __init__(self, file: IO[str], where: str, usual: str, header: bool | None) -> None:
         self._where, self._header = where, header
         lines = list(_first_lines(file))
         if lines and lines[0].startswith("```"):
             raise DataError(f"{where}, line 1, is a Markdown code fence (```). Remove the fences.")
-        if lines and (stated := re.fullmatch(r"sep=(.)\s*", lines[0])):
+        as_read = list(lines)
+        if stated := lines and re.fullmatch(r"sep=(.)\s*", lines[0]):
             lines[0], usual = "\n", stated[1]
         self.delimiter, self._width = find_delimiter(lines, usual)
         for suspect in self.delimiter if self._width > 1 else self.delimiter + ",;\t|":
@@ -91,11 +95,10 @@ class CsvFile:
         if header is None:
             self._refuse_doubtful_header(line, rows, evidence)
         self.names = [cell.strip() for cell in rows[0]] if has_header else [f"column{n}" for n in range(self._width)]
-        self._repeated = rows[0] if has_header and any(evidence) else None  # files joined end to end
+        self.repeated = rows[0] if has_header and any(evidence) else None  # files joined end to end
         is_spaced_out = has_header and self._width > 1 and f"{self.delimiter} " in lines[line - 1]
-        self._spaced = is_spaced_out or self.delimiter == " "
-        self._start = line if has_header else 0
-        self._lines = itertools.chain(lines[self._start :], file)
+        self.is_spaced = is_spaced_out or self.delimiter == " "
+        self.lines = as_read[: line if has_header else bool(stated)]
         self.empty_rows = 0
 
     def _repaired(self, lines: Iterable[str]) -> Iterable[str]:
@@ -141,18 +144,17 @@ class CsvFile:
                     "if the second is data, pass header=true."
                 )
 
-    def records(self) -> Iterator[tuple[int, list[str]]]:
+    def records(self, lines: Iterable[str], first: int) -> Iterator[tuple[int, list[str]]]:
         """Each row of data, after the number of its line."""
         reader = csv.reader(
-            self._repaired(self._lines), delimiter=self.delimiter, skipinitialspace=self._spaced, strict=True
+            self._repaired(lines), delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True
         )
-        first, repeated = self._start + 1, self._repeated
-        done, last = 0, (0, [""])
+        done, repeated = 0, self.repeated
         try:
             for record in reader:
                 if record and (record[0].strip() or filled(record)):
                     if record != repeated:
-                        yield (last := (first + done, record))
+                        yield first + done, record
                 elif len(record) == self._width:
                     self.empty_rows += 1
                 done = reader.line_num
@@ -161,7 +163,9 @@ class CsvFile:
                 f"{self._where}, line {first + done}: a quote is not closed, or text follows it ({error}). "
                 'Put the whole cell in quotes, and write each quote inside it as "".'
             ) from None
-        label, *rest = [cell.strip() for cell in last[1] if cell.strip()] or [""]
+
+    def refuse_total(self, line: int, last_row: list[str]) -> None:
+        label, *rest = [cell.strip() for cell in last_row if cell.strip()] or [""]
         if (
             self._header is None
             and re.fullmatch(r"(Grand )?(Total|TOTAL)s?:?", label)
@@ -169,5 +173,5 @@ class CsvFile:
             and all(map(is_value, rest))
         ):
             raise DataError(
-                f"{self._where}, line {last[0]}, looks like a total. Remove it or, if it is data, pass header=true."
+                f"{self._where}, line {line}, looks like a total. Remove it or, if it is data, pass header=true."
             )

@@ -42,12 +42,38 @@ def is_value(cell: str) -> bool:
 class ColumnType:
     """Narrows down what a column can be, as all its cells pass by."""
 
-    def __init__(self, delimiter: str) -> None:
+    def __init__(self, delimiter: str = ";") -> None:
         self._kinds = [kind for kind in _PATTERNS if kind != "decimal comma" or delimiter == ";"]
         self._largest, self._negative = 0, False
         self._marks_thousands = delimiter == ";"  # until a number shows that its mark is a decimal one
         self._example = self._failed_formula = ""
         self.has_values = False
+
+    @property
+    def is_text(self) -> bool:
+        return not self._kinds
+
+    def state(self) -> list[Any]:
+        """As JSON, without the places that messages name."""
+        facts = self._kinds, self._largest, self._negative, self._marks_thousands, self.has_values
+        return [*facts, self._failed_formula and "A cell"]
+
+    @staticmethod
+    def of(state: list[Any]) -> "ColumnType":
+        own = ColumnType()
+        own._kinds, own._largest, own._negative, own._marks_thousands, own.has_values, own._failed_formula = state
+        return own
+
+    def merge(self, other: "ColumnType") -> None:
+        """Takes in another file's. Whole numbers say nothing of marks, whatever that file's separator is."""
+        self._failed_formula = self._failed_formula or other._failed_formula
+        if other.has_values:
+            is_whole, likeliest = "int" in other._kinds, self._kinds[:1]
+            self._kinds = [kind for kind in self._kinds if kind in other._kinds or (is_whole and kind in _NUMBERS)]
+            self._example = other._example if self._kinds[:1] != likeliest and other._example else self._example
+            self._largest, self._negative = max(self._largest, other._largest), self._negative or other._negative
+            self._marks_thousands &= is_whole or other._marks_thousands
+            self.has_values = True
 
     def see(self, cells: Sequence[str], where: str, lines: Sequence[int]) -> None:
         values = set(map(str.strip, cells)) - MISSING if self._kinds else None
@@ -118,8 +144,6 @@ _CONVERT: dict[str, Callable[[str], Any]] = {
 
 
 def convert_cells(cells: Sequence[str], kind: str) -> list[Any]:
-    if kind == "text":
-        return list(cells)
     if kind in ("int", "float"):
         try:
             return list(map(_CONVERT[kind], cells))

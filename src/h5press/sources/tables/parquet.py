@@ -1,0 +1,164 @@
+"""Parquet files, and anything else that comes as Arrow's batches."""
+
+import base64
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+from xxhash import xxh3_64
+
+from h5press.errors import DataError
+from h5press.recipe import Recipe
+from h5press.sources.base import hash_texts, shown_path
+from h5press.sources.inputs import local_path
+from h5press.sources.tables.arrow_cells import plain, python_values
+from h5press.sources.tables.arrow_types import OwnType, is_uneven
+from h5press.sources.tables.reader import Batch, Findings, TableReader, as_floats, block_bytes, in_order
+from h5press.sources.tables.row_texts import row_texts
+
+MOST_BATCH_ROWS = 1 << 18
+_PROBED_ROWS, _UNPROBED_ROWS = 16, 1024
+
+
+class Hasher(io.RawIOBase):
+    """A file that keeps only a hash of what is written to it."""
+
+    def __init__(self) -> None:
+        self.hash = xxh3_64()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self.hash.update(data)
+        return len(data)
+
+    def add_arrow(self, columns: dict[str, Any]) -> None:
+        """Arrow's own format has just the rows of a slice, and their types."""
+        batch = pa.record_batch(columns)
+        with pa.ipc.new_stream(pa.PythonFile(self, "w"), batch.schema) as writer:
+            writer.write_batch(batch)
+
+
+class ArrowReader(TableReader):
+    unit = "record"
+
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._own_types: dict[str, OwnType] = {}
+        self._first_path: str | None = None
+
+    def _batches(self, path: str, schema: Any, findings: Findings, read: Any) -> Iterator[Batch]:
+        """`read` gives the batches of the columns that it is given the names of."""
+        stored, used = dict(zip(self._adopt_names(path, schema.names), schema.names)), self.used_names()
+        wanted = self.names if (self.reads_whole_rows and self.hashes_rows) or not used else used
+
+        def prepare(batch: Any) -> tuple[Batch, list[str]]:
+            columns = {name: plain(batch[stored[name]], f"{shown_path(path)}, column {name!r}") for name in used}
+            hasher, hashes = Hasher(), None
+            hasher.add_arrow(columns)
+            if self.hashes_rows:
+                found = (python_values(columns[n]) if n in columns else _left_out(batch[stored[n]]) for n in wanted)
+                hashes = hash_texts(row_texts(list(found)))
+            prepared = Batch(range(len(batch)), columns, hasher.hash.intdigest(), hashes)
+            return prepared, [name for name in used if is_uneven(columns[name])]
+
+        done, uneven = 0, set[str]()
+        for batch, names in in_order(prepare, filter(len, read([stored[name] for name in wanted]))):
+            yield batch._replace(lines=range(done + 1, (done := done + len(batch.lines)) + 1))
+            uneven.update(names)
+        encoded = base64.b64encode(schema.remove_metadata().serialize()).decode()
+        findings |= {"schema": encoded, "uneven": sorted(uneven), "classes": _classes_in(schema), "has_rows": done > 0}
+
+    def adopt(self, path: str, findings: Findings) -> None:
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(findings["schema"])))
+        types = dict(zip(self._adopt_names(path, schema.names), schema.types))
+        if self._first_path is None:
+            self._first_path, self.stored_classes = path, findings["classes"]
+        if findings["classes"] != self.stored_classes:
+            first = shown_path(self._first_path)
+            raise DataError(f"{shown_path(path)} names its classes unlike {first}. Pack them apart.")
+        for name in self.used_names() if findings["has_rows"] else ():
+            own = self._own_types.setdefault(name, OwnType())
+            own.see(types[name], name in findings["uneven"], f"{shown_path(path)}, column {name!r}")
+
+    def settle(self) -> None:
+        self.kinds = {name: repr(found) for name, found in self._own_types.items()}
+
+    def finish(self, name: str, column: Any, rows: slice) -> Any:
+        meaning, own, column = self.meaning(name), self._own_types.get(name), column[rows]
+        if meaning == "text":
+            is_text = getattr(column, "type", None) in (pa.string(), pa.large_string())
+            return column if is_text else list(map(_as_text, python_values(column)))
+        if meaning == "float":
+            return as_floats(name, column)
+        return own.restore(python_values(column)) if own and own.needs_restoring else column
+
+
+class ParquetReader(ArrowReader):
+    def batches(self, path: str, findings: Findings) -> Iterator[Batch]:
+        with _opened(path) as file:
+            yield from self._batches(path, file.schema_arrow, findings, partial(_read, file))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[Any]:
+    from pyarrow.parquet import ParquetFile
+
+    options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+    try:
+        with ParquetFile(local_path(path), **options) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise DataError(f"{shown_path(path)} cannot be read as Parquet: {error}") from None
+
+
+def _read(file: Any, names: list[str]) -> Iterator[Any]:
+    """A batch ends with its row group, so that it stays the same when others change. Tiny groups are joined."""
+    groups, rows, size, block = list[int](), 0, 0, block_bytes(len(names))
+    for number in range(file.num_row_groups):
+        group = file.metadata.row_group(number)
+        groups, rows, size = [*groups, number], rows + group.num_rows, size + group.total_byte_size
+        if size < block // 16 and number + 1 < file.num_row_groups:
+            continue
+        row_bytes = size / max(1, rows)
+        if rows > _UNPROBED_ROWS:  # a long text that repeats is stored once
+            probe = next(file.iter_batches(_PROBED_ROWS, groups, names))
+            row_bytes = max(row_bytes, probe.nbytes / len(probe))
+        count = -(-rows // (1 + int(max(rows * row_bytes / (2 * block), rows / MOST_BATCH_ROWS))))
+        yield from file.iter_batches(max(1, count), groups, names)
+        groups, rows, size = [], 0, 0
+
+
+def _classes_in(schema: Any) -> dict[str, list[str]]:
+    """As Hugging Face writes them."""
+    with suppress(KeyError, ValueError, AttributeError):
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {
+            name: list(map(str, feature["names"]))
+            for name, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+            if name in schema.names and pa.types.is_integer(schema.field(name).type)
+        }
+    return {}
+
+
+def _left_out(column: Any) -> Any:
+    """It only tells rows apart, so it need not be something that a pack can hold."""
+    with suppress(DataError):
+        row_texts([cells := python_values(plain(column, ""))])
+        return cells
+    is_time = pa.types.is_temporal(column.type)
+    return list(map(str, column.cast(pa.int64()).to_pylist())) if is_time else [""] * len(column)
+
+
+def _as_text(cell: Any) -> str | None:
+    if isinstance(cell, bytes):
+        return cell.decode(errors="surrogateescape")
+    return None if cell is None else str(cell.tolist() if getattr(cell, "ndim", 0) else cell)
