@@ -111,31 +111,6 @@ def read_planes(path, first):
     return tifffile.imread(path, key=[first, first + 1], maxworkers=1)
 
 
-def text():
-    random = generator()
-    words = ["".join(random.choice(list("abcdefghijklmnop"), size)) for size in random.integers(2, 9, 20_000)]
-    lines = [" ".join(words[at % 20_000] for at in random.zipf(1.2, 200)) for _ in range(15_000)]
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
-    tokenizer.train_from_iterator(lines[:3000], trainers.BpeTrainer(vocab_size=8000, show_progress=False))
-    tokenizer.save("tokenizer.json")
-    Path("text.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
-    batches = [lines[at : at + 100] for at in range(0, len(lines), 100)]
-    yield from against_pool(
-        "pack JSON Lines, tokenized",
-        len(lines),
-        "text.jsonl",
-        pool(tokenize, batches, len(lines)),
-        tokenizer="tokenizer.json",
-    )
-
-
-def tokenize(lines, loaded={}):  # noqa: B006  (the default is each worker's cache)
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    tokenizer = loaded.get("tokenizer") or loaded.setdefault("tokenizer", Tokenizer.from_file("tokenizer.json"))
-    return [found.ids for found in tokenizer.encode_batch_fast(lines)]
-
-
 def resize_batch(batch):
     return {
         "image": [ImageOps.fit(image.convert("RGB"), (224, 224), Image.Resampling.BILINEAR) for image in batch["image"]]
@@ -161,33 +136,6 @@ def camera():
     yield from (race.line(name, 2) for name in ("Hugging Face", "LitData"))
 
 
-def cached(load, source, path):
-    load(source, cache_dir=path)
-
-
-def tables():
-    numbers = generator().permutation(500_000)
-    manifest = pa.table(
-        {"file": [f"images/{n:07}.jpg" for n in numbers], "label": numbers % 997, "weight": (numbers / 7).round(3)}
-    )
-    manifest.to_pandas().to_csv("rows.csv", index=False)
-    manifest.to_pandas().to_json("rows.jsonl", orient="records", lines=True)
-    parquet.write_table(manifest, "rows.parquet")
-    vectors = pa.FixedSizeListArray.from_arrays(generator().random(100_000 * 384, np.float32), 384)
-    parquet.write_table(pa.table({"id": numbers[:100_000], "vector": vectors}), "vectors.parquet")
-    for case, source, count, load in (
-        ("CSV", "rows.csv", 500_000, datasets.Dataset.from_csv),
-        ("JSON Lines", "rows.jsonl", 500_000, datasets.Dataset.from_json),
-        ("Parquet", "rows.parquet", 500_000, datasets.Dataset.from_parquet),
-        ("Parquet of vectors", "vectors.parquet", 100_000, datasets.Dataset.from_parquet),
-    ):
-        contenders = {
-            "h5press": writing(count, "out.h5", partial(h5press.pack_to_hdf, source)),
-            "Hugging Face": writing(count, "cache", partial(cached, load, source)),
-        }
-        yield Race(f"pack {case}", contenders).line("Hugging Face")
-
-
 def large_listings():
     for number in range(200):
         os.makedirs(f"many/{number}")
@@ -198,6 +146,6 @@ def large_listings():
 
 
 def run():
-    for part in (decoding, text, camera, tables, large_listings):
+    for part in (decoding, camera, large_listings):
         yield from part()
     remove("photos", "camera", "many", "stack.tif", "out.h5")

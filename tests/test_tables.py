@@ -397,7 +397,7 @@ def endless(start, piece, count):
 )
 def test_what_is_past_a_limit_is_refused_before_the_memory_is_spent(name, make, message):
     Path(name).write_bytes(make())
-    script = f"import resource, h5press\nresource.setrlimit(resource.RLIMIT_AS, (4 << 30,) * 2)\nh5press.pack_to_hdf({name!r}, 'out.h5')"
+    script = f"import resource, h5press\nresource.setrlimit(resource.RLIMIT_AS, (2 << 30,) * 2)\nh5press.pack_to_hdf({name!r}, 'out.h5')"
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
     )
