@@ -1,6 +1,5 @@
 """Sources that decode, against a pool that only decodes, and against the peers' recipes for resizing."""
 
-import json
 import multiprocessing
 import os
 from functools import partial
@@ -9,13 +8,10 @@ from pathlib import Path
 import datasets
 import litdata
 import numpy as np
-import pyarrow as pa
 import soundfile
 import tifffile
 from harness import Race, fact, remove, seconds, writing
 from PIL import Image, ImageOps
-from pyarrow import parquet
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from workloads import PHOTO_SIZE, Rows, generator, photo_folder
 
 import h5press

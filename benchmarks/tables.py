@@ -38,7 +38,11 @@ def words(count):
 
 def plain_table(count):
     random, vocabulary = generator(count), pa.array(words(5000))
-    columns = {"id": np.arange(count), "user": random.integers(10**6, size=count), "label": random.integers(9, size=count)}
+    columns = {
+        "id": np.arange(count),
+        "user": random.integers(10**6, size=count),
+        "label": random.integers(9, size=count),
+    }
     columns |= {name: random.normal(0, 10**digits, count).round(6 - digits) for digits, name in enumerate("xyz")}
     return pa.table(columns | {name: vocabulary.take(random.integers(5000, size=count)) for name in ("city", "word")})
 
@@ -88,12 +92,18 @@ def against_both(race, target=None, of_floor=None):
 def formats():
     table = plain_table(ROWS)
     for suffix, name in NAMES.items():
-        race, target = race_on(f"pack {name}", table, suffix, split={"split": {"val": 0.1}}), 2 if suffix == "csv" else 1.2
+        race, target = (
+            race_on(f"pack {name}", table, suffix, split={"split": {"val": 0.1}}),
+            2 if suffix == "csv" else 1.2,
+        )
         yield from against_both(race, target, None if suffix == "csv" else 0.8)
         yield race.line("Hugging Face", target / 2, "split", f"pack {name}, with `split` and no key")
     texts = ("city", "word")
     values = sum(table[name].nbytes + 4 * ROWS * (name in texts) for name in table.column_names)
-    yield fact("a plain table's pack, against its values with their offsets (target: 1.1x)", f"{os.path.getsize('h5press.out') / values:.3f}x")
+    yield fact(
+        "a plain table's pack, against its values with their offsets (target: 1.1x)",
+        f"{os.path.getsize('h5press.out') / values:.3f}x",
+    )
     frame = table.to_pandas()
     writers = {
         "h5press": partial(h5press.pack_to_hdf, frame),
@@ -145,7 +155,9 @@ def corpus():
     ours = partial(h5press.pack_to_hdf, "corpus", "tokens/", tokenizer="tokenizer.json", exists="update")
     contenders = {
         "h5press": writing(len(lines), "tokens", lambda _: ours()),
-        "a pool that only tokenizes": pool(tokenize, [lines[at : at + 100] for at in range(0, len(lines), 100)], len(lines)),
+        "a pool that only tokenizes": pool(
+            tokenize, [lines[at : at + 100] for at in range(0, len(lines), 100)], len(lines)
+        ),
         "Hugging Face": writing(len(lines), "mapped", hugging_face),
     }
     race = Race("tokenize 50 .jsonl.zst files", contenders)
@@ -172,7 +184,10 @@ def manifest():
     try:
         h5press.pack_to_hdf("manifest.csv", "files.h5", stop, columns={"file": "npy", "label": "class"}, num_workers=0)
     except Stop:
-        yield fact("a million-row manifest, until its first file is decoded (target: 2 s)", f"{time.perf_counter() - began:.2f} s")
+        yield fact(
+            "a million-row manifest, until its first file is decoded (target: 2 s)",
+            f"{time.perf_counter() - began:.2f} s",
+        )
 
 
 def sizes():

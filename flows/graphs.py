@@ -1,7 +1,7 @@
 """The graphs. A flow's body names its tasks and nothing else."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from prefect import Flow
 from prefect.exceptions import Abort
@@ -18,11 +18,8 @@ from h5press.packing.job import Summary
 from h5press.recipe import Recipe
 from h5press.tasks import stages
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-class _SelfServingFlow(Flow[P, R]):
+class _SelfServingFlow[**P, R](Flow[P, R]):
     """With no server configured, Prefect's own temporary one would lose the run's tasks when the process exits."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +30,7 @@ class _SelfServingFlow(Flow[P, R]):
                 raise CancelledError(str(abort)) from None
 
 
-def _flow(function: Callable[P, R]) -> Flow[P, R]:
+def _flow[**P, R](function: Callable[P, R]) -> Flow[P, R]:
     return _SelfServingFlow(
         function,
         name=f"h5press-{function.__name__}",

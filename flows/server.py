@@ -21,7 +21,7 @@ _DEFAULTS = {
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
     "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "3",
 }
-_current: ContextVar["Server | None"] = ContextVar("server", default=None)
+_current: ContextVar[Server | None] = ContextVar("server", default=None)
 
 
 class Server:
@@ -55,7 +55,7 @@ class Server:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (closed in stop)
         self._process = self._start()
 
-    def _start(self) -> "subprocess.Popen[bytes]":
+    def _start(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(
             [sys.executable, "-Pm", "h5press.flows.server_process", str(self._listener.fileno()), self._kind],
             stdin=subprocess.PIPE,

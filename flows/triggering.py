@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -25,7 +25,6 @@ _LOCAL_API = "http://127.0.0.1:4200/api"
 _ROUTINE = ("Finished in state", "Running hook", "Hook ")  # errors are left out too: the last line has the cause
 _POLL_SECONDS, _OUTAGE_SECONDS = 1.0, 300
 _REFUSALS = (400, 401, 403, 422)
-T = TypeVar("T")
 
 
 class RunError(H5pressError):
@@ -106,7 +105,7 @@ def trigger(
         return {**json.loads(summary), "status": "completed", "url": url}
 
 
-def _patiently(ask: Callable[[], T]) -> T:
+def _patiently[T](ask: Callable[[], T]) -> T:
     """A server that restarts, or a proxy that gives up on one request, is no reason to cancel a run."""
     deadline = time.monotonic() + _OUTAGE_SECONDS
     while True:

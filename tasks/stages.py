@@ -1,7 +1,7 @@
 """The stages as Prefect tasks."""
 
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any
 
 from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
@@ -14,12 +14,10 @@ from h5press.packing.job import Job, Summary
 from h5press.recipe import Recipe
 from h5press.tasks.artifacts import link_dashboard, publish_report
 
-P = ParamSpec("P")
-T = TypeVar("T")
 RETRY_DELAYS = [2.0, 15.0, 60.0]
 
 
-class Sealed(Generic[T]):
+class Sealed[T]:
     """A stage's result. Prefect draws an edge for the object, and does not walk through all that is inside."""
 
     def __init__(self, result: T | None) -> None:
@@ -30,7 +28,7 @@ def _is_worth_retrying(_task: Any, _run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, BaseException) and is_passing(state.data)
 
 
-def _stage(function: Callable[P, T]) -> Task[P, T]:
+def _stage[**P, T](function: Callable[P, T]) -> Task[P, T]:
     return task(
         task_run_name=function.__name__,
         cache_policy=NO_CACHE,

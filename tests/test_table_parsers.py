@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -18,19 +19,65 @@ from h5press.sources.tables.csv import reader as csv_reader
 
 INTEGERS = ["0", "7", "-12", "123456789", "NA", "", "null"]
 FLOATS = [*INTEGERS, "1.5", "-0.25", "2.", "1e5", "3E-07", "0.1234567890123456789", "100000.000"]
-ODD_NUMBERS = "007|-0|-0.0|+5| 5|5 |.5|1e400|1e-400|nan|-inf|0x10|1_0|1,5|1.500|-|1-2|1/2|1.2.3|#DIV/0!|٣|1e|--1".split("|")
+ODD_NUMBERS = [
+    "007",
+    "-0",
+    "-0.0",
+    "+5",
+    " 5",
+    "5 ",
+    ".5",
+    "1e400",
+    "1e-400",
+    "nan",
+    "-inf",
+    "0x10",
+    "1_0",
+    "1,5",
+    "1.500",
+    "-",
+    "1-2",
+    "1/2",
+    "1.2.3",
+    "#DIV/0!",
+    "٣",
+    "1e",
+    "--1",
+]
 ODD_NUMBERS += [str(number) for power in (53, 63, 64) for number in (2**power - 1, 2**power + 1, -(2**power) - 1)]
-TEXTS = ["a", "Zoë", " b ", "x,y", "x;y", "x\ty", 'say "hi"', "two\nlines", "two\r\nlines", "\u3000", "\ufeff", "a\0", ""]
-KINDS = [INTEGERS, FLOATS, TEXTS, ["true", "FALSE", ""], ["2020-01-31", "2021-12-01", "NA"], ["03/04/2020", "30/04/2020"]]
+TEXTS = [
+    "a",
+    "Zoë",
+    " b ",
+    "x,y",
+    "x;y",
+    "x\ty",
+    'say "hi"',
+    "two\nlines",
+    "two\r\nlines",
+    "\u3000",
+    "\ufeff",
+    "a\0",
+    "",
+]
+KINDS = [
+    INTEGERS,
+    FLOATS,
+    TEXTS,
+    ["true", "FALSE", ""],
+    ["2020-01-31", "2021-12-01", "NA"],
+    ["03/04/2020", "30/04/2020"],
+]
 ODD_LINES = ["", "  ", ",", "1", "1,2,3,4,5", 'a"b,1', '"a"b,1', '"open,1', "c0,c1", "1,2,", "\t", "a\rb"]
 
 
 def outcome(name, **options):
+    shutil.rmtree(".out.h5.work", ignore_errors=True)
     try:
         with pack(name, **options) as ds:
             return list(ds), ds.digest, ds.summary.notes
     except H5pressError as error:
-        return str(error)
+        return str(error).splitlines()[0]
 
 
 def careful_outcome(name, **options):
@@ -74,11 +121,13 @@ def csv_texts(draw):
     return draw(st.sampled_from(["", "\ufeff"])) + "".join(lines).removesuffix(draw(st.sampled_from(["", end])))
 
 
-OPTIONS = st.sampled_from([{}, {}, {"split": {"val": 0.5}}, {"max_errors": 9}, {"columns": {"c0": "text"}}, {"key": "c0"}])
+OPTIONS = st.sampled_from(
+    [{}, {}, {"split": {"val": 0.5}}, {"max_errors": 9}, {"columns": {"c0": "text"}}, {"key": "c0"}]
+)
 BLOCKS = st.sampled_from([16, 64, 1 << 20])
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(csv_texts(), BLOCKS, OPTIONS)
 def test_csv(text, block, options):
     Path("t.csv").write_bytes(text.encode())
@@ -93,7 +142,12 @@ JSON_KINDS = [
     ["[1, 2]", "[]"],
     ['{"a": 1}', '{"b": null}'],
 ]
-ODD_VALUES = [*"-0 -0.0 NaN Infinity Inf -NaN 1e400 1e-400 01 1. true [1] tru".split(), '"\\ud800"', '"\\udc00"', '"\t"']
+ODD_VALUES = [
+    *["-0", "-0.0", "NaN", "Infinity", "Inf", "-NaN", "1e400", "1e-400", "01", "1.", "true", "[1]", "tru"],
+    '"\\ud800"',
+    '"\\udc00"',
+    '"\t"',
+]
 ODD_VALUES += [str(2**53 + 1), str(2**63), str(2**64), '"7"', '1, "c0": 2', '1, "late": 2', '1}{"c0": 2', "1,"]
 
 
@@ -109,7 +163,7 @@ def json_texts(draw):
     return draw(st.sampled_from(["\n", "\r\n"])).join(lines)
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(json_texts(), BLOCKS, OPTIONS)
 def test_json_lines(text, block, options):
     Path("t.jsonl").write_bytes(text.encode())

@@ -13,7 +13,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: "3.14"
       - run: pip install "$H5PRESS_URL"
         env:
           H5PRESS_URL: ${{ vars.H5PRESS_URL }}

@@ -1,6 +1,6 @@
 # Keep one of the two jobs. The variable H5PRESS_URL is where pip finds h5press: a wheel or a git URL.
 default:
-  image: python:3.12
+  image: python:3.14
   before_script:
     - pip install "$H5PRESS_URL"
 

@@ -263,7 +263,7 @@ class Recipe(BaseModel):
         return {k: "********" if _SECRET_NAME.search(str(k)) else self._hide_secrets(v) for k, v in value.items()}
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], where: str = "") -> "Recipe":
+    def of(cls, options: Mapping[str, Any], where: str = "") -> Recipe:
         """Like `Recipe(**options)`, with a short message for each mistake."""
         try:
             return cls.model_validate(options)
@@ -282,7 +282,7 @@ class Recipe(BaseModel):
         """The options that were set, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
-    def resolved(self) -> "Recipe":
+    def resolved(self) -> Recipe:
         """Reads `file`, and makes every path absolute. With a file, all of them start at its folder."""
         options, folder, where = self.given(), Path.cwd(), ""
         if self.file is not None:

@@ -33,7 +33,7 @@ class Version:
 def _describe(file: Place, shown: str, current: bool, pinned: bool) -> Version:
     try:
         table = open_pack(str(file))
-    except (FileError, FileNotFoundError):
+    except FileError, FileNotFoundError:
         return Version(
             shown,
             None,

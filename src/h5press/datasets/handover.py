@@ -4,20 +4,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from h5press.storage.files import Array
 
-T = TypeVar("T")
-R = TypeVar("R")
-
 # Each tensor in shared memory costs a file, a connection to pass it on, and a fault for each page on both sides.
 _MOST_PIPED_BYTES = 1 << 20
 
 
-def on_threads(function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:
+def on_threads[T, R](function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:
     """`map`, in order, with up to `ahead` results begun before they are asked for."""
     pending: deque[Future[R]] = deque()
     pool = ThreadPoolExecutor(threads, "h5press-loader")

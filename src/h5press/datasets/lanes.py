@@ -22,7 +22,7 @@ class Lanes(NamedTuple):
     block_rows: int
 
     @staticmethod
-    def of(rows: int, row_bytes: float) -> "Lanes":
+    def of(rows: int, row_bytes: float) -> Lanes:
         """A lane has half a block or more, since the edges of a block may be fetched twice."""
         block_rows = max(1, min(_MOST_BLOCK_ROWS, int(_BLOCK_BYTES / max(1, row_bytes))))
         most = min(_MOST_LANES, rows, 2 * rows // block_rows)

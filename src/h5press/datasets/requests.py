@@ -35,7 +35,7 @@ class BatchRequest(NamedTuple):
             seed_generators(seed, _generators[id(users_code)][1])
             return work()
 
-    def answer(self, transform: Any, read: Callable[[], Any]) -> "Reply":
+    def answer(self, transform: Any, read: Callable[[], Any]) -> Reply:
         return Reply(self.seeded("transform", transform, read) if transform else read(), self)
 
 

@@ -18,7 +18,7 @@ class TorchwrenchMembers:
     """A pack that is not padded is described as torchwrench would have stored it."""
 
     @property
-    def _rows_of(self) -> "HDFDataset":
+    def _rows_of(self) -> HDFDataset:
         return cast("HDFDataset", self)
 
     def _with_added_columns(self, **options: Any) -> View:

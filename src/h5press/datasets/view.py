@@ -209,7 +209,7 @@ class View:
             raise DataError(f"{self.joined.first.path} has no rows in the split {min(absent)!r}. It has: {known}.")
         return np.flatnonzero(np.concatenate(matches))
 
-    def equals(self, rows: Rows, other: "View", other_rows: Rows) -> bool:
+    def equals(self, rows: Rows, other: View, other_rows: Rows) -> bool:
         pairs = zip(self._cells(self.names, rows), other._cells(self.names, other_rows))
         return all(
             a.equals(b) and (a.type.leaf == b.type.leaf or (a.type.is_number and b.type.is_number)) for a, b in pairs

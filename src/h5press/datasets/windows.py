@@ -58,8 +58,8 @@ def _tokens_in(file: FileRef, name: str, split: str | None) -> _Tokens:
     column, is_ours = table.schema.columns[name], isinstance(table, Pack | FolderPack)
     has_placeholders = column.missing and column.shape == ()
     if not is_ours or not column.type.is_number or "int" not in column.type.dtype or has_placeholders:
-        found = column.label if is_ours else "padded rows"
-        raise DataError(f"{table.path}: column {name!r} holds {found}, not tokens. Pack text with `tokenizer`.")
+        held = column.label if is_ours else "padded rows"
+        raise DataError(f"{table.path}: column {name!r} holds {held}, not tokens. Pack text with `tokenizer`.")
     check_unless_hashed(table)
     wanted = whole_runs([table])
     if split:

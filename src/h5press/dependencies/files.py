@@ -21,7 +21,7 @@ def hash_files(paths: Sequence[str], trusted_stamp: int = 0, store: Files = LOCA
 
 
 @lru_cache(1024)
-def _hash_once(paths: tuple[str, ...], _stamp: int, held: "weakref.ref[Files]") -> int:
+def _hash_once(paths: tuple[str, ...], _stamp: int, held: weakref.ref[Files]) -> int:
     hasher, store = xxh3_64(), held() or LOCAL
     try:
         for path in paths:

@@ -27,7 +27,7 @@ def _library_version(package: str) -> str:
         return ""
     try:
         return metadata.version({"PIL": "pillow", "sklearn": "scikit-learn"}.get(package, package))
-    except (metadata.PackageNotFoundError, ValueError):
+    except metadata.PackageNotFoundError, ValueError:
         return ",".join(map(metadata.version, sorted(_distributions().get(package, ()))))
 
 
@@ -59,7 +59,7 @@ def absolute_name(name: str, level: int, package: str | None) -> str:
 def _imported_names(source: bytes, package: str) -> Iterator[str]:
     try:
         nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return
     for node in nodes:
         if isinstance(node, ast.Import):

@@ -1,12 +1,11 @@
 """The user's word that what a transform changes is only a cache."""
 
-from typing import Any, TypeVar
+from typing import Any
 
-T = TypeVar("T")
 _MARK = "__h5press_stateless__"
 
 
-def stateless(transform: T) -> T:
+def stateless[T](transform: T) -> T:
     """Marks a function or class whose changing state is only a cache, so that it keeps its workers and its reuse."""
     setattr(transform, _MARK, True)
     return transform

@@ -31,7 +31,7 @@ MOST_HASHED_BYTES = 1 << 30
 def mark_file(path: str, most_hashed: int = MOST_HASHED_BYTES) -> Mark:
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+    except OSError, ValueError:
         return ABSENT
     if not stat.S_ISREG(status.st_mode):
         return ABSENT
@@ -75,7 +75,7 @@ class Uses:
     primed: bool = False
 
     @staticmethod
-    def named_by(texts: Iterable[str], folders: Iterable[str], is_ours: Callable[[str], bool]) -> "Uses":
+    def named_by(texts: Iterable[str], folders: Iterable[str], is_ours: Callable[[str], bool]) -> Uses:
         """What code and arguments name. A relative path may start at the working directory, or beside the code."""
         uses = Uses()
         for text in sorted(texts):
@@ -86,7 +86,7 @@ class Uses:
                     uses.files[path] = [0, 0]
         return uses
 
-    def add(self, other: "Uses") -> None:
+    def add(self, other: Uses) -> None:
         """What two processes saw differently has changed during the run, and will count as changed in the next."""
         for path, mark in other.files.items():
             known = self.files.setdefault(path, mark)
@@ -113,7 +113,7 @@ class Uses:
         path = next(changed, None) or next(changed_folders, None)
         return path and f"{shown_path(path)}, which the transform reads, has changed"
 
-    def news(self, earlier: "Uses") -> str | None:
+    def news(self, earlier: Uses) -> str | None:
         """Why rows that were made with `earlier` may have been made of something else."""
         for path in sorted(self.files.keys() - earlier.files.keys() - earlier.written.keys()):
             if self.files[path] != ABSENT and path not in self.written:
@@ -132,7 +132,7 @@ class Uses:
             del self.own[key]
         return list(map(int, stale))
 
-    def with_paths(self, convert: Callable[[str], str]) -> "Uses":
+    def with_paths(self, convert: Callable[[str], str]) -> Uses:
         def converted(by_path: dict[str, Any]) -> dict[str, Any]:
             return {convert(path): value for path, value in sorted(by_path.items())}
 

@@ -36,7 +36,7 @@ def _part_shape(array: StoredArray, distaxes: Axes) -> tuple[int, ...]:
     try:
         every = range(array.ndim)
         axes = every if isinstance(distaxes, str) and distaxes == "all" else [every[a] for a in np.ravel(distaxes)]
-    except (IndexError, TypeError):
+    except IndexError, TypeError:
         raise RecipeError(f"distaxes={distaxes!r} does not name axes of {array.key}, of shape {array.shape}.") from None
     client, steps = _client(), array.chunks or (1,) * array.ndim
     threads = max(1, sum(client.nthreads().values()) if client else core_count())

@@ -73,14 +73,14 @@ class Cells:
             return {self.type: 0} if self.count else {}
         return {self.type: int(self.present.argmax())} if self.present.any() else {}
 
-    def equals(self, other: "Cells") -> bool:
+    def equals(self, other: Cells) -> bool:
         """Bit for bit, so that NaN equals NaN."""
         same_layout = np.array_equal(self.mask(), other.mask()) and np.array_equal(
             self.shape_table(), other.shape_table()
         )
         return same_layout and self.type.dtype == other.type.dtype and self.values.tobytes() == other.values.tobytes()
 
-    def without_gaps(self) -> "Cells":
+    def without_gaps(self) -> Cells:
         """The rows that are present."""
         mask = self.mask()
         if self.type.ndim == 0:
@@ -90,7 +90,7 @@ class Cells:
             raise FileError("A missing value has a size, so the file is damaged. Run h5press verify on it.")
         return Cells(self.type, int(mask.sum()), self.values, shapes[mask])
 
-    def slice(self, rows: range) -> "Cells":
+    def slice(self, rows: range) -> Cells:
         """The values are not copied."""
         first, last = rows.start, rows.stop
         present = None if self.present is None else self.present[first:last]
@@ -101,7 +101,7 @@ class Cells:
         values = self.values[lengths[:first].sum() : len(self.values) - lengths[last:].sum()]
         return Cells(self.type, len(rows), values, self.shapes[first:last], present)
 
-    def take(self, rows: Array) -> "Cells":
+    def take(self, rows: Array) -> Cells:
         present = None if self.present is None else self.present[rows]
         if isinstance(self.shapes, tuple):
             values = self.values.reshape(self.count, math.prod(self.shapes))[rows].reshape(-1)
@@ -111,7 +111,7 @@ class Cells:
         return Cells(self.type, len(rows), np.concatenate(parts or [self.values[:0]]), self.shapes[rows], present)
 
     @staticmethod
-    def join(parts: Sequence["Cells"]) -> "Cells":
+    def join(parts: Sequence[Cells]) -> Cells:
         """Parts of one type, end to end."""
         first = parts[0]
         if len(parts) == 1:
@@ -125,7 +125,7 @@ class Cells:
             None if all(part.present is None for part in parts) else np.concatenate([part.mask() for part in parts]),
         )
 
-    def profile(self) -> "Profile":
+    def profile(self) -> Profile:
         return Profile.of(self.type, self.count, self.shapes, self.present, self.seen)
 
 
@@ -148,7 +148,7 @@ class Profile:
         shapes: tuple[int, ...] | Array,
         present: Array | None = None,
         seen: dict[ValueType, int] | None = None,
-    ) -> "Profile":
+    ) -> Profile:
         missing = 0 if present is None else count - int(np.count_nonzero(present))
         if isinstance(shapes, tuple):
             size, low, high = count * math.prod(shapes), shapes, shapes

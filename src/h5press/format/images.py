@@ -70,7 +70,7 @@ def _decode_plain_jpeg(data: bytes) -> Array | None:
         if (bits, components) != (8, 3) or height * width > 50_000_000:
             return None
         return upright(imagecodecs.jpeg8_decode(data, outcolorspace="RGB"), turn)
-    except (imagecodecs.Jpeg8Error, OSError):
+    except imagecodecs.Jpeg8Error, OSError:
         return None
 
 

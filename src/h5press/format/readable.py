@@ -33,7 +33,7 @@ class Outline(NamedTuple):
             return np.full(count, math.prod(self.shapes), np.int64)
         return self.shapes[:, 0] if self.shapes.shape[1] == 1 else self.shapes.prod(axis=1)
 
-    def part(self, rows: slice | Array) -> "Outline":
+    def part(self, rows: slice | Array) -> Outline:
         shapes = self.shapes if isinstance(self.shapes, tuple) else self.shapes[rows]
         return Outline(shapes, None if self.present is None else self.present[rows])
 

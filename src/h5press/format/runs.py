@@ -109,7 +109,7 @@ class Runs(Direct):
         run = self.edges.searchsorted(row, "right") - 1
         return self.parts[self._owners.item(run)], row + self._shifts.item(run)
 
-    def check(self) -> "Runs":
+    def check(self) -> Runs:
         return self
 
     def vouch(self, located: Located) -> None:

@@ -47,7 +47,7 @@ class Column:
     whole: bool = False
 
     @staticmethod
-    def of(name: str, path: str, value_type: ValueType, length: int, profiles: Sequence[Profile]) -> "Column":
+    def of(name: str, path: str, value_type: ValueType, length: int, profiles: Sequence[Profile]) -> Column:
         shaped = [profile for profile in profiles if profile.missing < profile.count] or profiles
         low = tuple(map(min, zip(*(profile.low for profile in shaped))))
         high = tuple(map(max, zip(*(profile.high for profile in shaped))))
@@ -121,7 +121,7 @@ class Schema:
     columns: dict[str, Column]
 
     @staticmethod
-    def of(structure: Structure, profiles: Mapping[str, Sequence[Profile]]) -> "Schema":
+    def of(structure: Structure, profiles: Mapping[str, Sequence[Profile]]) -> Schema:
         """From profiles of one type for each column, which together cover the rows."""
         length = sum(profile.count for profile in profiles[structure.names[0]])
         columns = {
@@ -131,7 +131,7 @@ class Schema:
         return Schema(structure, length, columns)
 
     @staticmethod
-    def of_types(structure: Structure, types: Mapping[str, ValueType]) -> "Schema":
+    def of_types(structure: Structure, types: Mapping[str, ValueType]) -> Schema:
         """For rows whose shapes and gaps are not known yet, so it allows for any."""
         paths = zip(structure.names, structure.hdf5_paths)
         return Schema(structure, 0, {name: Column(name, path, types[name], 0, 0, None, (), 1) for name, path in paths})
@@ -149,7 +149,7 @@ class Schema:
         return {"length": self.length, "structure": self.structure.to_json(), "columns": columns}
 
     @staticmethod
-    def from_json(stored: dict[str, Any], where: str) -> "Schema":
+    def from_json(stored: dict[str, Any], where: str) -> Schema:
         structure, length = Structure.from_json(stored["structure"]), stored["length"]
         columns = {}
         for path, found in zip(structure.hdf5_paths, stored["columns"]):

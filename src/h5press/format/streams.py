@@ -81,7 +81,7 @@ class Streams:
                 row, element = row + profile.count, element + profile.size
 
     @staticmethod
-    def of(rows: Readable, edges: Sequence[int] | None = None) -> "Streams":
+    def of(rows: Readable, edges: Sequence[int] | None = None) -> Streams:
         """Only the structure and the types come from their schema. `edges` are the rows at which to cut."""
         profiles = {name: list(_profiles(rows, name, edges)) for name in rows.schema.columns}
         return Streams(rows, Schema.of(rows.schema.structure, profiles), profiles)

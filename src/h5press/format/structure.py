@@ -48,11 +48,11 @@ class Structure:
 
     kind: str = "leaf"
     keys: tuple[Any, ...] = ()
-    children: tuple["Structure", ...] = ()
+    children: tuple[Structure, ...] = ()
     class_name: str = ""
 
     @classmethod
-    def of(cls, item: Any, depth: int = 0) -> "Structure":
+    def of(cls, item: Any, depth: int = 0) -> Structure:
         mapping = _as_mapping(item)
         if mapping is None and not isinstance(item, tuple):
             return LEAF
@@ -71,11 +71,11 @@ class Structure:
         return cls("tuple", tuple(map(str, range(len(item)))), children)
 
     @classmethod
-    def flat(cls, names: Sequence[str], kind: str = "dict") -> "Structure":
+    def flat(cls, names: Sequence[str], kind: str = "dict") -> Structure:
         return cls(kind, tuple(names), (LEAF,) * len(names))
 
     @classmethod
-    def from_json(cls, node: Any) -> "Structure":
+    def from_json(cls, node: Any) -> Structure:
         if node is None:
             return LEAF
         return cls(node["kind"], tuple(node["keys"]), tuple(map(cls.from_json, node["children"])), node.get("name", ""))
@@ -153,7 +153,7 @@ class Structure:
         for key, child in zip(self.keys, self.children):
             yield from child._leaves(mapping[key], f"{prefix}{key}/")
 
-    def check_matches(self, other: "Structure") -> None:
+    def check_matches(self, other: Structure) -> None:
         """Raises DataError unless `other` has the same containers. The order of a dict's keys may differ."""
         if other != self:
             for name, leaf in zip(self.names, self.flatten(other.build([None] * len(other.paths)))):
@@ -182,7 +182,7 @@ class Structure:
         rows = list(zip(*parts)) if parts else [()] * count
         return rows if self.kind == "tuple" else list(map(_named_tuple(self.class_name, self.keys)._make, rows))
 
-    def child(self, key: Any) -> "Structure":
+    def child(self, key: Any) -> Structure:
         return self.children[self.keys.index(key)]
 
 

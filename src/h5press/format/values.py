@@ -71,7 +71,7 @@ def tensor_view(tensor: Any) -> Typed:
     """Shares the tensor's memory where it can."""
     try:
         return numbers("tensor", tensor.numpy())
-    except (TypeError, RuntimeError):
+    except TypeError, RuntimeError:
         import torch
 
         if tensor.dtype == torch.bfloat16 and tensor.layout == torch.strided:
@@ -96,7 +96,7 @@ def _from_list(value: list[Any]) -> Typed:
     if isinstance(first, int | float | complex | np.number | np.bool_):
         try:
             array = np.array(value)
-        except (ValueError, TypeError, RuntimeError):  # ragged
+        except ValueError, TypeError, RuntimeError:  # ragged
             return whole(value)
         if array.dtype.kind in "biu" or (array.dtype.kind in "fc" and _kept_integers(value, array)):
             return numbers("list", array)

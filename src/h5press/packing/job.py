@@ -12,7 +12,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from h5press.dependencies.files import Touched
 from h5press.errors import CancelledError, FileError, RecipeError
@@ -36,8 +36,6 @@ from h5press.storage.remote.urls import Place, Url, real_place, remove
 from h5press.storage.scratch import folder_for
 from h5press.storage.threads import core_count
 
-T = TypeVar("T")
-R = TypeVar("R")
 log = logging.getLogger("h5press")
 _SHARD_BYTES = 128_000_000
 
@@ -282,7 +280,7 @@ class Job:
         return f"{state} Finished work is kept: run {how} to carry on."
 
 
-def stage(name: str) -> Callable[[Callable[[Job, T], R | None]], Callable[[Job, T | None], R | None]]:
+def stage[T, R](name: str) -> Callable[[Callable[[Job, T], R | None]], Callable[[Job, T | None], R | None]]:
     """Times a stage that follows another. It passes if the stage before it had nothing to hand on."""
 
     def decorate(function: Callable[[Job, T], R | None]) -> Callable[[Job, T | None], R | None]:

@@ -69,12 +69,12 @@ class Coverage:
             self.inputs[row if self.counts is None else int(np.searchsorted(np.cumsum(self.counts), row, "right"))]
         )
 
-    def take(self, entries: Array) -> "Coverage":
+    def take(self, entries: Array) -> Coverage:
         counts, ledger = (None if found is None else found[entries] for found in (self.counts, self.ledger))
         return Coverage(positions(self.inputs)[entries], counts, ledger, self.skipped)
 
     @staticmethod
-    def join(parts: Sequence["Coverage"]) -> "Coverage":
+    def join(parts: Sequence[Coverage]) -> Coverage:
         counts = np.concatenate([p.rows_each() for p in parts]) if any(p.counts is not None for p in parts) else None
         ledgers = [part.ledger for part in parts if part.ledger is not None]
         skipped = [found for part in parts for found in part.skipped]
@@ -95,7 +95,7 @@ class Group:
         return sum(cells.nbytes for cells in self.cells.values())
 
     @staticmethod
-    def join(groups: Sequence["Group"]) -> "Group":
+    def join(groups: Sequence[Group]) -> Group:
         filled = [group for group in groups if group.structure]
         cells = {
             name: concatenate([group.cells[name] for group in filled]) for name in (filled[0].cells if filled else ())
@@ -123,7 +123,7 @@ class Piece:
         self.structure = self.table.schema.structure if self.table else None
 
     @staticmethod
-    def of(group: Group) -> "Piece":
+    def of(group: Group) -> Piece:
         if group.structure is None:
             return Piece(group.covers, None, {}, is_saved=False)
         table, input_of = InMemory(group.structure, group.cells), group.covers.input_of
@@ -151,7 +151,7 @@ class Piece:
         found: Array = np.c_[inputs[heads], starts[heads], np.add.reduceat(counts, heads)]
         return found
 
-    def part(self, entries: Array, covers: Coverage) -> "Piece | None":
+    def part(self, entries: Array, covers: Coverage) -> Piece | None:
         """Some of its inputs, which are now those of `covers`.
 
         None if one is left out that decided a column's type, since a clean pack might then choose another.

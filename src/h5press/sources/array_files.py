@@ -90,7 +90,7 @@ class RawArray(DiskArray):
         )
         return np.asarray((array[self._field] if self._field else array)[index])
 
-    def fields(self) -> dict[str, "RawArray"]:
+    def fields(self) -> dict[str, RawArray]:
         """A record array's fields, as arrays of their own."""
 
         fields = {name: copy.copy(self) for name in self.dtype.names or ()}

@@ -135,7 +135,7 @@ class Source:
     def cells(self, name: str, start: int, stop: int) -> Cells:
         raise NotImplementedError
 
-    def in_parts(self) -> "Source":
+    def in_parts(self) -> Source:
         """The same rows, for a job that stores them as they are."""
         return self
 

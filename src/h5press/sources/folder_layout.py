@@ -32,11 +32,11 @@ class _Node:
 
     path: str
     files: list[str] = field(default_factory=list)
-    children: dict[str, "_Node"] = field(default_factory=dict)
+    children: dict[str, _Node] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)
     count: int = 0
 
-    def below(self) -> Iterator["_Node"]:
+    def below(self) -> Iterator[_Node]:
         yield self
         for child in self.children.values():
             yield from child.below()

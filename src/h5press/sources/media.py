@@ -65,7 +65,7 @@ class MediaSource(Source):
         try:
             stretch = Stretch(float(offset or 0), None if duration is None else float(duration))
             round(stretch.offset + (stretch.duration or 0))  # which refuses NaN and infinity
-        except (ValueError, TypeError, OverflowError):
+        except ValueError, TypeError, OverflowError:
             raise DataError(f"offset {offset!r} and duration {duration!r} must be numbers of seconds") from None
         wanted = stretch, self.recipe.sample_rate, self.recipe.mono
         found = None if isinstance(file, bytes) or is_bucket_url(file) else seek_stretch(file, *wanted)

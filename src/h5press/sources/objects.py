@@ -54,7 +54,7 @@ class Indexed(Source):
                 return None
             keys = structure.keys if structure.kind == "dict" else range(len(structure.keys))
             return structure, [list(map(itemgetter(key), items)) for key in keys]
-        except (KeyError, DataError):
+        except KeyError, DataError:
             return None  # reading row by row names the culprit
 
     @cached_property
@@ -135,7 +135,7 @@ class Columns(Source):
         self.length = next(iter(lengths.values()), 0)
 
     @classmethod
-    def of(cls, columns: Any, location: str) -> "Columns":
+    def of(cls, columns: Any, location: str) -> Columns:
         def outline(node: Any) -> Any:
             return {key: outline(child) for key, child in node.items()} if isinstance(node, Mapping) else None
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,6 @@ from h5press.storage.readers import H5pyReader, Reader
 from h5press.storage.remote.objects import RemoteFile
 from h5press.storage.remote.readers import FetchingH5pyReader, RangedReader
 from h5press.storage.unchecked import Blocks, is_trusted
-
-T = TypeVar("T")
 
 
 class StoredArray:
@@ -86,7 +84,7 @@ class StoredArray:
         """Elements `start:stop`, counted in C order."""
         return self.read(lambda reader: reader.flat(start, stop))
 
-    def read(self, how: Callable[[Reader], T]) -> T:
+    def read[T](self, how: Callable[[Reader], T]) -> T:
         found = how(self.reader(self.file.check()))
         self.file.check()
         return found

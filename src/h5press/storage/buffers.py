@@ -6,14 +6,14 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from h5press.storage.threads import THREADED_COPY_BYTES, spread
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 _SMALLEST, _LARGEST = 16 << 20, 128 << 20  # malloc recycles what is smaller
 _spare: deque[Array] = deque(maxlen=3)

@@ -120,7 +120,7 @@ class ChunkedReader(Reader):
     def complete(self) -> bool:
         return bool(self._places[:, 1].all())
 
-    def reading_by(self, read: Callable[[int, int], bytes], whole_bytes: int) -> "ChunkedReader | None":
+    def reading_by(self, read: Callable[[int, int], bytes], whole_bytes: int) -> ChunkedReader | None:
         """A reader for `piece` that holds no descriptor, as one part of a dataset of `whole_bytes`."""
         reader = shallow_copy(self)
         reader._read, reader._fits = read, whole_bytes <= CACHE_BYTES

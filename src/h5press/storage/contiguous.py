@@ -29,7 +29,7 @@ class Prefetcher:
     That costs a system call a range, so it is done only while spot checks find pages missing.
     """
 
-    def __init__(self, file: "RawFile | JoinedMap") -> None:
+    def __init__(self, file: RawFile | JoinedMap) -> None:
         self._file = file
         self._probe = [bytearray(1)]
         self._major_faults = _major_faults()

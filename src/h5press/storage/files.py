@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
@@ -42,8 +42,8 @@ from h5press.storage.remote.objects import RemoteFile, without_collecting
 from h5press.storage.remote.pages import pages
 from h5press.storage.remote.urls import Place, Url
 
-Array: TypeAlias = NDArray[Any]
-StrPath: TypeAlias = str | os.PathLike[str]
+type Array = NDArray[Any]
+type StrPath = str | os.PathLike[str]
 
 _FLOCK = struct.Struct("hhqqi0q")
 
@@ -70,7 +70,7 @@ class Identity(NamedTuple):
     mtime_ns: int
 
     @classmethod
-    def of(cls, status: os.stat_result) -> "Identity":
+    def of(cls, status: os.stat_result) -> Identity:
         return cls(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
@@ -190,7 +190,7 @@ class FileRef:
         self._open: OpenFile | None = None
 
     @staticmethod
-    def to(path: StrPath, version: str | None = None) -> "FileRef":
+    def to(path: StrPath, version: str | None = None) -> FileRef:
         """The version that is at `path` now, or the kept one whose digest starts with `version`, or follows an @.
 
         For a folder pack, that is the file which describes the version.

@@ -137,7 +137,7 @@ def read_index(folder: Place) -> Index:
             fields = json.loads(path.read_bytes())
             if fields.pop("xxh3") != _checksum(fields):
                 raise ValueError
-        except (ValueError, KeyError, TypeError, AttributeError):
+        except ValueError, KeyError, TypeError, AttributeError:
             if last_number(folder) != number:
                 continue  # a writer has emptied it, after publishing the next
             raise DamagedIndexError(f"{path} is damaged. {REPAIR}") from None

@@ -46,7 +46,7 @@ def _try_lock(path: Path, held: ExitStack) -> bool:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if not os.path.samestat(os.fstat(descriptor), os.stat(path)):
                 return False  # the last holder has removed this one
-        except (BlockingIOError, PermissionError, FileNotFoundError):
+        except BlockingIOError, PermissionError, FileNotFoundError:
             return False
         except OSError as error:
             if error.errno not in _NO_LOCKS:

@@ -47,7 +47,7 @@ class JoinedMap:
             weakref.finalize(self, os.close, self._events).atexit = False
 
     @staticmethod
-    def of(sizes: Sequence[int]) -> "JoinedMap | None":
+    def of(sizes: Sequence[int]) -> JoinedMap | None:
         """None for a single file, which has its own map, and beyond the limits on maps or on the address space."""
         with suppress(OSError):
             return JoinedMap(np.array(sizes)) if 1 < len(sizes) <= _MOST_MAPPED_FILES else None

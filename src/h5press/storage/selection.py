@@ -4,13 +4,13 @@ import operator
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from h5press.storage.files import Array
 
-Wanted: TypeAlias = range | Array
+type Wanted = range | Array
 """Positions on one axis, ascending and without repeats."""
 
 

@@ -5,11 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
+from functools import cache
 
 THREADED_COPY_BYTES = 4 << 20
 _MOST_THREADS, _MOST_WAITING = 8, 32
@@ -38,7 +34,7 @@ def _helpers() -> ThreadPoolExecutor:
 os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 
-def spread(function: Callable[[T], R], items: Sequence[T], worthwhile: bool = True) -> list[R]:
+def spread[T, R](function: Callable[[T], R], items: Sequence[T], worthwhile: bool = True) -> list[R]:
     """`list(map(function, items))`, shared among the idle cores."""
     threads = min(len(items), idle_cores()) if worthwhile else 1
     if threads <= 1:
@@ -57,7 +53,7 @@ def spread(function: Callable[[T], R], items: Sequence[T], worthwhile: bool = Tr
     return [results[position] for position in range(len(items))]
 
 
-def overlap(function: Callable[[T], R], items: Sequence[T], is_remote: bool) -> list[R]:
+def overlap[T, R](function: Callable[[T], R], items: Sequence[T], is_remote: bool) -> list[R]:
     """`list(map(function, items))`, all at once where each waits for a bucket."""
     if not is_remote or len(items) <= 1:
         return list(map(function, items))
@@ -66,12 +62,3 @@ def overlap(function: Callable[[T], R], items: Sequence[T], is_remote: bool) -> 
         return list(threads.map(function, items))
     finally:
         threads.shutdown(cancel_futures=True)
-
-
-class unlocked_property(cached_property[R]):
-    """Before Python 3.12, `cached_property` has one lock for all instances, so their threads would take turns."""
-
-    if not TYPE_CHECKING:
-
-        def __get__(self, instance, owner=None):
-            return self if instance is None else vars(instance).setdefault(self.attrname, self.func(instance))

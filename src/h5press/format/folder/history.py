@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from h5press.errors import FileError, LostRaceError, RecipeError
 from h5press.format.folder.version import listed_shards
@@ -37,8 +36,6 @@ from h5press.storage.remote.urls import Place, Url, place, remove
 from h5press.storage.scratch import folder_for
 from h5press.storage.threads import overlap
 
-P = ParamSpec("P")
-R = TypeVar("R")
 _MOST_RACES = 8
 
 
@@ -138,7 +135,7 @@ def lost_race(folder: Place) -> LostRaceError:
     return LostRaceError(f"Another run has changed {folder} meanwhile, so this one has changed nothing. Run it again.")
 
 
-def until_it_wins(function: Callable[P, R]) -> Callable[P, R]:
+def until_it_wins[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Of two writers that race, the loser starts again from what the winner has published."""
 
     @wraps(function)

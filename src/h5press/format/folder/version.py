@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,6 @@ from h5press.storage.files import FileRef, Identity, hdf5_errors, shared_ref
 from h5press.storage.index import FILE_NAME, REPAIR, SHARDS, pack_path
 from h5press.storage.remote.buckets import Status
 from h5press.storage.remote.urls import Place, place
-from h5press.storage.threads import unlocked_property
 
 FOLDER_LAYOUT = "folder"
 
@@ -49,7 +49,7 @@ class Shard(Pack):
         self._arrays, self._decoded_shapes = {}, {}
 
     @staticmethod
-    def written(path: Path, schema: Schema, digest: str, storage: str) -> "Shard":
+    def written(path: Path, schema: Schema, digest: str, storage: str) -> Shard:
         status = path.stat()
         described = schema.length, status.st_size, digest, schema.nbytes, storage, status.st_mtime_ns
         shard = Shard(str(path.parent), path.name, *described)
@@ -82,7 +82,7 @@ class Shard(Pack):
     def digest(self) -> str:
         return self._digest
 
-    @unlocked_property
+    @cached_property
     def _opened(self) -> tuple[FileRef, dict[str, Any]]:
         try:
             file = shared_ref(self.path, Identity(0, self._size, 0)) if is_url(self.path) else FileRef.to(self.path)
@@ -100,16 +100,16 @@ class Shard(Pack):
                 raise FileError(f"The shard {self.path} has been swapped for another file. {REPAIR}")
         return file, manifest
 
-    @unlocked_property
-    def file(self) -> FileRef:
+    @cached_property
+    def file(self) -> FileRef:  # type: ignore[override]
         return self._opened[0]
 
-    @unlocked_property
-    def manifest(self) -> dict[str, Any]:
+    @cached_property
+    def manifest(self) -> dict[str, Any]:  # type: ignore[override]
         return self._opened[1]
 
-    @unlocked_property
-    def schema(self) -> Schema:
+    @cached_property
+    def schema(self) -> Schema:  # type: ignore[override]
         return Schema.from_json(self.manifest, self.path)
 
     @property

@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     sizes: Array | None
 
 
-def _corners(shape: tuple[int, ...], chunks: tuple[int, ...]) -> "itertools.product[tuple[int, ...]]":
+def _corners(shape: tuple[int, ...], chunks: tuple[int, ...]) -> itertools.product[tuple[int, ...]]:
     return itertools.product(*(range(0, size, step) for size, step in zip(shape, chunks)))
 
 

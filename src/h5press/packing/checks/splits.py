@@ -53,7 +53,7 @@ class _Sides(NamedTuple):
     ledger: Array | None
 
     @staticmethod
-    def of(table: Readable, ledger: Array | None, names: dict[str, int]) -> "_Sides | None":
+    def of(table: Readable, ledger: Array | None, names: dict[str, int]) -> _Sides | None:
         column = find_column("split", list(table.schema.columns))
         if column is None or table.schema.columns[column].type.leaf != "str":
             return None

@@ -68,7 +68,7 @@ class UsualRows:
         ]
 
     @staticmethod
-    def like(structure: Structure | None, cells: dict[str, Cells]) -> "UsualRows | None":
+    def like(structure: Structure | None, cells: dict[str, Cells]) -> UsualRows | None:
         if structure is None or not structure.is_flat or structure.kind == "namedtuple":
             return None
         return UsualRows(structure, [column.type for column in cells.values()])
@@ -101,7 +101,7 @@ class UsualRows:
                     values += pick(item)
                     if others:
                         _freeze_last(values, others)
-            except (TypeError, KeyError, ValueError, RuntimeError):
+            except TypeError, KeyError, ValueError, RuntimeError:
                 odd = Odd(item)
                 break
         count = (index if odd else stop) - start

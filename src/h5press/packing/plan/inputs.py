@@ -53,7 +53,8 @@ def identify(job: Job, survey: Array, known: Array) -> Array:
     current["stamp"] = current["fingerprint"] = 0
 
     def with_facts(indices: Array, hashes: Array) -> Array:
-        return np.where(hashes, hashes ^ survey["fingerprint"][indices], 0)
+        found: Array = np.where(hashes, hashes ^ survey["fingerprint"][indices], 0)
+        return found
 
     familiar = np.flatnonzero(lookup(known["key"], survey["key"]) >= 0)
     if is_many := len(familiar) > _MANY_FILES and not job.source.store.listed:

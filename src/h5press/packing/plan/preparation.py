@@ -46,7 +46,7 @@ def _open_previous_version(job: Job) -> None:
                 return
         except NewerFormatError:
             raise
-        except (FileError, FileNotFoundError):
+        except FileError, FileNotFoundError:
             pass
         job.note(f"Version {entry.digest[:12]} is damaged or missing, so its rows are not reused.")
         job.needs_repair = True

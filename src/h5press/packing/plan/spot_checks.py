@@ -49,7 +49,7 @@ def _evaluate(job: Job, dispatcher: Dispatcher, inputs: range) -> Group | None:
     dispatcher.structure = None
     try:
         results = list(dispatcher.run(job.passing_checkpoint(job.cluster is not None)))
-    except (DataError, StateFoundError):
+    except DataError, StateFoundError:
         dispatcher.todo.clear()
         return None
     pieces = [piece for result in results for piece in result.pieces]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -23,8 +23,6 @@ from h5press.sources.base import Source
 from h5press.sources.programs import pickle_source
 from h5press.storage.index import new_name
 from h5press.storage.scratch import here, stand_in_for
-
-T = TypeVar("T")
 
 _local: dict[Path, dict[str, Any]] = {}
 _visiting: dict[Path, dict[str, Any]] = {}
@@ -125,7 +123,7 @@ class Handle:
         return context
 
 
-class Shared(Generic[T]):
+class Shared[T]:
     """A large value that all tasks of a stage need. It reaches a cluster's workers once, through a file."""
 
     def __init__(self, handle: Handle, value: T, is_remote: bool) -> None:
@@ -151,7 +149,7 @@ class Lacks(NamedTuple):
     names: list[str]
 
 
-def visit(handle: Handle, files: dict[str, bytes | None], function: Callable[..., T], *arguments: Any) -> T | Lacks:
+def visit[T](handle: Handle, files: dict[str, bytes | None], function: Callable[..., T], *arguments: Any) -> T | Lacks:
     """Runs a task on a worker that may share no disk with the job. Each file is sent once the worker has asked."""
     with _loading:
         stand_in_for(handle.folder)

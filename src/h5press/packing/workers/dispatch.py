@@ -97,7 +97,7 @@ class Dispatcher:
         """Sending a stream's item to a worker would cost more than storing it."""
         return bool(self.state) or (self._stream is not None and not self._job.pipeline.user_steps)
 
-    def _evaluated(self, function: "partial[Result]", tasks: Iterator[Task]) -> Iterator[Result]:
+    def _evaluated(self, function: partial[Result], tasks: Iterator[Task]) -> Iterator[Result]:
         if self._runs_here:
             for task in tasks:
                 self._job.check_cancelled()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from h5press.errors import DataError, WorkerLostError
 from h5press.packing.workers.cluster import Cluster
@@ -14,8 +14,6 @@ from h5press.packing.workers.context import Handle, Lacks, Shared, check_worker,
 from h5press.packing.workers.processes import ProcessPool, can_fork
 from h5press.storage.threads import core_count
 
-T = TypeVar("T")
-R = TypeVar("R")
 log = logging.getLogger("h5press")
 
 IO_THREADS = 8
@@ -54,7 +52,7 @@ class Workers:
         """Whether the user's code now runs in this process."""
         return not self._in_processes
 
-    def share(self, value: T) -> Shared[T]:
+    def share[T](self, value: T) -> Shared[T]:
         """For tasks that run on threads or on the cluster."""
         return Shared(self._handle, value, self._cluster is not None)
 
@@ -84,7 +82,7 @@ class Workers:
             if self._cluster:
                 self._cluster.run_everywhere(partial(self._sent(check_worker, None), self._handle))
 
-    def _sent(self, function: Callable[[T], R], lacking: Collection[str] | None = ()) -> Callable[[T], R | Lacks]:
+    def _sent[T, R](self, function: Callable[[T], R], lacking: Collection[str] | None = ()) -> Callable[[T], R | Lacks]:
         """With the files that a worker is `lacking`, or for None with all."""
         if not self._sends_files:
             return function
@@ -101,7 +99,7 @@ class Workers:
             self._pool = ProcessPool(self.count, self._forks, self._threads_each)
         return self._pool
 
-    def map(self, function: Callable[[T], R], tasks: Iterable[T], most_threads: int = 0) -> Iterator[R]:
+    def map[T, R](self, function: Callable[[T], R], tasks: Iterable[T], most_threads: int = 0) -> Iterator[R]:
         """Results come as they are ready. `tasks` is drawn on only as workers fall free, so it can adapt to them.
 
         With `most_threads`, the work needs no process of its own, and on one machine it runs on threads.
@@ -145,7 +143,7 @@ class Workers:
                 for task in lost:
                     yield self._run_alone(function, task)
 
-    def _run_alone(self, function: Callable[[T], R], task: Any) -> R:
+    def _run_alone[T, R](self, function: Callable[[T], R], task: Any) -> R:
         """Repeats a task whose worker died, noting each row, to tell bad luck from a row that kills workers."""
         trace = self._handle.folder / f"{id(task)}.trace"
         task = task._replace(trace=trace) if hasattr(task, "trace") else task

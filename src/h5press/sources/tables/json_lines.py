@@ -36,7 +36,7 @@ def _objects_in(texts: list[str]) -> Sequence[dict[str, Any]] | None:
     """None unless each text is one JSON object. It takes half the time of `json.loads`."""
     try:
         rows, ends = zip(*map(json.JSONDecoder().raw_decode, texts))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
     return rows if ends == tuple(map(len, texts)) and set(map(type, rows)) == {dict} else None
 

@@ -5,6 +5,7 @@ import json
 import threading
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from compression.zstd import ZstdError
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from gzip import BadGzipFile
@@ -14,7 +15,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
-from zstandard import ZstdError
 
 import h5press
 from h5press.errors import DataError, FileError

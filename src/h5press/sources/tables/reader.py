@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,6 @@ from h5press.sources.tables.names import STRETCH_COLUMNS, find_column
 from h5press.storage.files import Array
 from h5press.storage.threads import core_count
 
-T = TypeVar("T")
-R = TypeVar("R")
 BLOCK_BYTES = 4 << 20
 _COLUMN_BYTES, _MOST_BLOCKS, _MOST_THREADS = 64 << 10, 4, 8
 
@@ -46,7 +44,7 @@ def block_bytes(columns: int) -> int:
     return min(max(BLOCK_BYTES, columns * _COLUMN_BYTES), _MOST_BLOCKS * BLOCK_BYTES)
 
 
-def in_order(function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+def in_order[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
     """`map`, a few items ahead on threads. Arrow releases the GIL."""
     items, count = iter(items), min(core_count(), _MOST_THREADS)
     if len(first := list(islice(items, 2))) < 2:

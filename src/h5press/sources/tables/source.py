@@ -262,7 +262,7 @@ class TableSource(MediaSource):
             data = data if path is None else self.store.read(path)
             photos += [data] * (kind == "image")
             return self.load(kind, data, photos)
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        except FileNotFoundError, IsADirectoryError, NotADirectoryError:
             start = "`root`" if self.recipe.root else "the table's folder; `root` names another"
             raise DataError(f"column {name!r}: there is no file {path}. Paths start at {start}") from None
         except DataError as error:

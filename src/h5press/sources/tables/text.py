@@ -4,50 +4,27 @@ import codecs
 import gzip
 import io
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from compression import zstd
 from functools import partial
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
-import zstandard
 
 from h5press.errors import DataError
 from h5press.sources.base import shown_path
 from h5press.sources.inputs import local_path
 from h5press.storage.files import Array
 
-T = TypeVar("T")
 MOST_LINE_BYTES = 128 << 20
 _BLOCK_BYTES, _MOST_UNCUT_BYTES = 1 << 16, 32 << 20
 _CAREFUL_ROWS, _CAREFUL_CHARACTERS = 4096, 1 << 20  # as Python values, text takes several times the room
-_ZSTD_BLOCK_BYTES = 2 << 10  # which can stand for 64 MiB, and the decompressor takes no limit
+_ANY_WINDOW = {zstd.DecompressionParameter.window_log_max: 31}
 
 
-def _zstd_blocks(path: str) -> Generator[bytes, None, None]:
-    """The library's own reader takes the end of the file for the end of a frame."""
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=2**31), None
-    with open(local_path(path), "rb") as file:
-        for data in iter(partial(file.read, _ZSTD_BLOCK_BYTES), b""):
-            while data:
-                frame = frame or decompressor.decompressobj()
-                yield frame.decompress(data)
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError("it is cut short")
-
-
-def _blocks(path: str, size: int) -> Generator[bytes, None, None]:
-    """Of about that size, or larger."""
-    if path.lower().endswith(".zst"):
-        waiting, count = list[bytes](), 0
-        for data in _zstd_blocks(path):
-            waiting.append(data)
-            if (count := count + len(data)) >= size:
-                yield b"".join(waiting)
-                waiting, count = [], 0
-        yield b"".join(waiting)
-        return
-    with (gzip.open if path.lower().endswith(".gz") else open)(local_path(path), "rb") as file:
+def _blocks(path: str, size: int) -> Generator[bytes]:
+    openers: dict[str, Any] = {"gz": gzip.open, "zst": partial(zstd.open, options=_ANY_WINDOW)}
+    with openers.get(path.lower().rpartition(".")[2], open)(local_path(path), "rb") as file:
         yield from iter(partial(file.read, size), b"")
 
 
@@ -85,7 +62,7 @@ class Lines:
         self._lines, self.number, self._characters = lines, before, 0
 
     @staticmethod
-    def of(block: bytes, before: int) -> "Lines":
+    def of(block: bytes, before: int) -> Lines:
         return Lines(io.TextIOWrapper(io.BytesIO(block), "utf-8", newline=""), before)
 
     def __iter__(self) -> Iterator[str]:
@@ -94,7 +71,7 @@ class Lines:
             self._characters += len(line)
             yield line
 
-    def batched(self, rows: Iterable[tuple[int, T]]) -> Iterator[tuple[Sequence[int], list[T]]]:
+    def batched[T](self, rows: Iterable[tuple[int, T]]) -> Iterator[tuple[Sequence[int], list[T]]]:
         """`rows` are made of these lines, and each comes after the number of its first."""
         rows = iter(rows)
         while True:

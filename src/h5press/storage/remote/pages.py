@@ -13,7 +13,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
 from functools import cache
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,7 @@ from h5press.storage.hashes import BLOCK_BITS, BLOCK_BYTES, stretches, touched
 from h5press.storage.remote.buckets import MOST_CONNECTIONS
 from h5press.storage.remote.pieces import ZONE_BLOCKS, Extent, Piece, bring, discard
 
-Array: TypeAlias = NDArray[Any]
+type Array = NDArray[Any]
 
 HELD_BYTES = 450 << 20
 """Room for the blocks that a shuffle has in play, and for those that are fetched ahead."""
@@ -42,7 +42,7 @@ class _Held(NamedTuple):
     piece: Piece
 
 
-Arrival: TypeAlias = Future[list[_Held]]
+type Arrival = Future[list[_Held]]
 
 
 @cache

@@ -6,7 +6,6 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
 
 from h5press.errors import is_bucket_url, is_url
 from h5press.storage.remote import buckets
@@ -21,11 +20,11 @@ class Url:
     def __str__(self) -> str:
         return self.text
 
-    def __truediv__(self, name: str) -> "Url":
+    def __truediv__(self, name: str) -> Url:
         return Url(f"{self.text}/{name}")
 
     @property
-    def parent(self) -> "Url":
+    def parent(self) -> Url:
         return Url(self.text.rpartition("/")[0])
 
     @property
@@ -49,7 +48,7 @@ class Url:
         """As an output."""
         return self.suffix.lower() in (".h5", ".hdf5")
 
-    def with_suffix(self, suffix: str) -> "Url":
+    def with_suffix(self, suffix: str) -> Url:
         return self.parent / f"{self.stem}{suffix}"
 
     def exists(self) -> bool:
@@ -62,7 +61,7 @@ class Url:
         found = buckets.list_objects(self.text).items()
         return {url[len(self.text) + 1 :]: status for url, status in found if url.startswith(f"{self.text}/")}
 
-    def glob(self, pattern: str) -> list["Url"]:
+    def glob(self, pattern: str) -> list[Url]:
         return [self / name for name in fnmatch.filter(self.listing(), pattern)]
 
     def read_bytes(self) -> bytes:
@@ -78,7 +77,7 @@ class Url:
         buckets.delete(self.text)
 
 
-Place: TypeAlias = Path | Url
+type Place = Path | Url
 
 
 def place(path: str | os.PathLike[str] | Url) -> Place:

@@ -17,7 +17,7 @@ _MOST_TITLE_LINES = 20
 _SAMPLE_CHARACTERS = 16 << 20
 _DIGITS = re.compile("[0-9]+")
 
-csv.field_size_limit(MOST_LINE_BYTES)
+csv.field_size_limit(MOST_LINE_BYTES // 2)  # `csv` holds four bytes for each character
 
 
 def _first_lines(file: IO[str]) -> Iterator[str]:

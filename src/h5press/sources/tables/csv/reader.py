@@ -27,7 +27,7 @@ _BETWEEN_CELLS = "\x1f\0"
 class _File:
     """`names` are in the file's order, and `last` is its last row so far, with that row's line."""
 
-    def __init__(self, reader: "CsvReader", path: str, head: Head, names: list[str]) -> None:
+    def __init__(self, reader: CsvReader, path: str, head: Head, names: list[str]) -> None:
         self._reader, self._path, self._head, self._names = reader, path, head, names
         used, self._ordered = set(reader.used_names()), [names.index(name) for name in reader.names]
         self.kept = [(at, name) for at, name in enumerate(names) if name in used or not head.names[at]]

@@ -59,12 +59,12 @@ class ColumnType:
         return [*facts, self._failed_formula and "A cell"]
 
     @staticmethod
-    def of(state: list[Any]) -> "ColumnType":
+    def of(state: list[Any]) -> ColumnType:
         own = ColumnType()
         own._kinds, own._largest, own._negative, own._marks_thousands, own.has_values, own._failed_formula = state
         return own
 
-    def merge(self, other: "ColumnType") -> None:
+    def merge(self, other: ColumnType) -> None:
         """Takes in another file's. Whole numbers say nothing of marks, whatever that file's separator is."""
         self._failed_formula = self._failed_formula or other._failed_formula
         if other.has_values:
