@@ -17,7 +17,9 @@ from h5press.format.direct import batch_getter, value_getter
 from h5press.format.images import decode_image
 from h5press.format.values import dumps
 from h5press.packing.evaluate.usual_rows import UsualRows
-from h5press.sources import parquet_cells
+from h5press.sources.base import hash_texts
+from h5press.sources.tables import row_texts
+from h5press.sources.tables.arrow_cells import python_values
 from h5press.storage import buffers
 
 DIRECT = [
@@ -139,12 +141,24 @@ ARROW_CELLS = {
 @given(st.lists(st.sampled_from(list(ARROW_CELLS)), min_size=1, max_size=4), st.integers(1, 4), st.data())
 def test_parquet_cells_and_their_texts_agree_with_going_row_by_row(kinds, count, data):
     given = [data.draw(st.lists(ARROW_CELLS[kind], min_size=count + 1, max_size=count + 1)) for kind in kinds]
-    columns = [parquet_cells.from_arrow(pa.array(cells, kind)[1:], "") for cells, kind in zip(given, kinds)]
+    columns = [pa.array(cells, kind)[1:] for cells, kind in zip(given, kinds)]
+    hashes, columns = row_texts.row_hashes(columns), list(map(python_values, columns))
     for cells, expected in zip(columns, given):
         for found in (list(cells), [cells[row] for row in range(count)], [*cells[:1], *cells[1:99]]):
             np.testing.assert_equal(
                 [cell.tolist() if hasattr(cell, "tolist") else cell for cell in found], expected[1:]
             )
     plain = [dumps(list(row)).decode("latin-1") for row in zip(*columns)]
-    assert parquet_cells.row_texts(columns) == plain
-    assert parquet_cells._texts_by_column(columns) or any(isinstance(cells, list) for cells in columns)
+    assert row_texts.row_texts(columns) == plain and (hashes == hash_texts(plain)).all()
+    assert row_texts._texts_by_column(columns) or any(isinstance(cells, list) for cells in columns)
+
+
+def test_arrow_writes_floats_and_text_as_python_does():
+    random = np.random.default_rng(0)
+    floats = np.r_[
+        random.normal(size=40_000) * 10.0 ** random.integers(-8, 18, 40_000), 10.0 ** np.arange(-9, 23), 0, -0.0
+    ]
+    texts = [None, "", *(f"a{chr(code)}" for code in (*range(300), 0x2028, 0x1F600))]
+    for column in (*(pa.array(floats.round(digits)) for digits in (0, 3, 30)), pa.array([None, 1.0]), pa.array(texts)):
+        expected = hash_texts([dumps([cell]).decode("latin-1") for cell in column.to_pylist()])
+        assert (row_texts.row_hashes([column]) == expected).all()

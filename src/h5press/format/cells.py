@@ -153,7 +153,7 @@ class Profile:
         if isinstance(shapes, tuple):
             size, low, high = count * math.prod(shapes), shapes, shapes
         else:
-            size = int(shapes.prod(axis=1).sum())
+            size = int((shapes if shapes.shape[1] == 1 else shapes.prod(axis=1)).sum())
             shapes = shapes[present] if 0 < missing < count else shapes
             low, high = tuple(shapes.min(axis=0).tolist()), tuple(shapes.max(axis=0).tolist())
         if seen is None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,11 @@ def has_range(column: Column) -> bool:
     return column.type.is_number and "complex" not in column.type.dtype and "[" not in column.type.dtype
 
 
+@lru_cache(16)
+def _picks(count: int, wanted: int) -> Array:
+    return np.random.default_rng(0).integers(count, size=wanted)
+
+
 def tally(values: Array, column: Column) -> Tally | None:
     dtype = column.type.dtype
     if not len(values):
@@ -44,7 +50,7 @@ def tally(values: Array, column: Column) -> Tally | None:
         numbers = as_numbers(values, dtype)
         low, high, nans = np.fmin.reduce(numbers), np.fmax.reduce(numbers), int(np.isnan(numbers).sum())
     wanted = max(1, _SAMPLE_SIZE * len(values) // column.size)
-    picked = values if wanted >= len(values) else values[np.random.default_rng(0).integers(len(values), size=wanted)]
+    picked = values if wanted >= len(values) else values.take(_picks(len(values), wanted))
     sample = as_numbers(picked, dtype).astype(np.float64)
     plain = int if values.dtype.kind in "biu" and dtype != "bfloat16" else float
     return Tally(plain(low), plain(high), nans, sample[np.abs(sample) < 1e300])

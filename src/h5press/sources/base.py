@@ -2,6 +2,7 @@
 
 import enum
 import os
+from binascii import hexlify
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
@@ -21,6 +22,8 @@ from h5press.sources.copies import own_copy
 from h5press.sources.inputs import Files
 from h5press.storage.files import Array
 
+_HASHED_AT_ONCE = 1 << 13
+
 
 class _Skip(enum.Enum):
     SKIP = "SKIP"
@@ -36,6 +39,17 @@ SKIP = _Skip.SKIP
 def hash_texts(texts: Sequence[str]) -> Array:
     encoded = map(str.encode, texts, repeat("utf-8"), repeat("surrogatepass"))
     return np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(texts))
+
+
+def hash_numbers(numbers: Array, seed: int = 0, in_hex: bool = False) -> Array:
+    """Each as its eight bytes from the highest, or as their sixteen hexadecimal digits."""
+    hashes = np.empty(len(numbers), np.uint64)
+    for at in range(0, len(numbers), _HASHED_AT_ONCE):
+        data = numbers[at : at + _HASHED_AT_ONCE].astype(">u8").tobytes()
+        each = (np.frombuffer(hexlify(data), "V16") if in_hex else np.frombuffer(data, "V8")).tolist()
+        found = map(xxh3_64_intdigest, each, repeat(seed)) if seed else map(xxh3_64_intdigest, each)
+        hashes[at : at + len(each)] = np.fromiter(found, np.uint64, len(each))
+    return hashes
 
 
 def numbered_repeats(keys: list[str]) -> list[str]:

@@ -1,6 +1,5 @@
 """Assigns rows to splits. A row's split depends on what it is, and never on what other rows there are."""
 
-from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from h5press.format.readable import Readable
 from h5press.packing.evaluate.steps import column_named, put_column
 from h5press.packing.pieces import Group
 from h5press.recipe import Recipe, suggest
+from h5press.sources.base import hash_numbers
 from h5press.sources.split_names import TRAINING
 from h5press.sources.tables.names import find_column
 
@@ -49,17 +49,17 @@ class Dealer:
 
     def __call__(self, group: Group, classes: dict[str, list[str]]) -> None:
         existing = find_column("split", list(group.cells))
+        # With the hash that dealt them before, the rows that a new share would take are those that have gone already.
+        salt = xxh3_64_intdigest(" ".join(self._names).encode()) if existing else 0
         if self._column:
             column = column_named(self._column, group, "split_by")
             texts = values_as_typed(group.cells[column], classes.get(column))
-            hashed = [text.encode("utf-8", "surrogatepass") for text in texts]
+            hashed = (xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"), salt) for text in texts)
+            hashes = np.fromiter(hashed, np.uint64)
         else:
             assert group.covers.identities is not None
-            hashed = [key.to_bytes(8) for key in np.repeat(group.covers.identities, group.covers.rows_each()).tolist()]
-        # With the hash that dealt them before, the rows that a new share would take are those that have gone already.
-        salt = xxh3_64_intdigest(" ".join(self._names).encode()) if existing else 0
-        points = np.array(list(map(xxh3_64_intdigest, hashed, repeat(salt))), np.uint64) / 2.0**64
-        chosen = [self._names[number] for number in np.searchsorted(self._edges, points, "right").tolist()]
+            hashes = np.repeat(hash_numbers(group.covers.identities, salt), group.covers.rows_each())
+        chosen = np.array(self._names, object)[np.searchsorted(self._edges, hashes / 2.0**64, "right")].tolist()
         if self._listed:
             chosen = list(map(self._listed.get, texts, chosen))
         if existing:

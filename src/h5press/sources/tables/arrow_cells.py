@@ -52,7 +52,7 @@ def buffers_of(column: Any) -> tuple[Array, Array]:
 
 def hash_cells(column: Any) -> Array:
     """Of a column of text."""
-    cells = column.cast(pa.binary()).to_numpy(zero_copy_only=False)
+    cells = column.cast(pa.large_binary()).to_numpy(zero_copy_only=False)
     return np.fromiter(map(xxh3_64_intdigest, cells), np.uint64, len(cells))
 
 

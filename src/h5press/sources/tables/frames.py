@@ -11,12 +11,11 @@ import pyarrow as pa
 from h5press.errors import DataError
 from h5press.format.values import dumps
 from h5press.recipe import Recipe
-from h5press.sources.base import hash_texts
 from h5press.sources.objects import from_pandas
-from h5press.sources.tables.arrow_cells import plain, python_values
+from h5press.sources.tables.arrow_cells import plain
 from h5press.sources.tables.parquet import MOST_BATCH_ROWS, ArrowReader, Hasher
 from h5press.sources.tables.reader import Batch, Findings, block_bytes, in_order
-from h5press.sources.tables.row_texts import row_texts
+from h5press.sources.tables.row_texts import row_hashes
 
 
 def _rows_each(rows: int, nbytes: int, columns: int) -> int:
@@ -59,7 +58,7 @@ class PandasReader(StreamReader):
         def batch(start: int) -> Batch:
             own = {name: column[start : start + step] for name, column in columns.items()}
             own |= {name: plain(c, path) for name, c in own.items() if isinstance(c, pa.Array | pa.ChunkedArray)}
-            hashes = hash_texts(row_texts(list(map(python_values, own.values())))) if self.hashes_rows else None
+            hashes = row_hashes(list(own.values())) if self.hashes_rows else None
             return Batch(range(start, min(start + step, count)), own, _fingerprint(own), hashes)
 
         yield from in_order(batch, range(0, count, step))

@@ -12,12 +12,11 @@ from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from h5press.errors import DataError
 from h5press.format.values import dumps
-from h5press.sources.base import hash_texts
+from h5press.sources.base import hash_numbers
 from h5press.sources.classes import class_name
 from h5press.sources.tables.arrow_cells import distinct, python_values
 from h5press.storage.files import Array
 
-_AT_ONCE = 1 << 16
 _ODD_SPELLINGS = ("\\", "//", "./", "/\n", ".\n", " \n", "\n ", "\n\n")
 
 
@@ -27,7 +26,7 @@ def _in_hex(hashes: Array) -> list[str]:
 
 def content_identities(hashes: Array) -> Array:
     """A row without a key has the hash of its text as one."""
-    return np.concatenate([hash_texts(_in_hex(hashes[at : at + _AT_ONCE])) for at in range(0, len(hashes), _AT_ONCE)])
+    return hash_numbers(hashes, in_hex=True)
 
 
 def numbered(hashes: Array, identities: Array) -> Array:

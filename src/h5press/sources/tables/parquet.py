@@ -13,12 +13,12 @@ from xxhash import xxh3_64
 
 from h5press.errors import DataError
 from h5press.recipe import Recipe
-from h5press.sources.base import hash_texts, shown_path
+from h5press.sources.base import shown_path
 from h5press.sources.inputs import local_path
 from h5press.sources.tables.arrow_cells import plain, python_values
 from h5press.sources.tables.arrow_types import OwnType, is_uneven
 from h5press.sources.tables.reader import Batch, Findings, TableReader, as_floats, block_bytes, in_order
-from h5press.sources.tables.row_texts import row_texts
+from h5press.sources.tables.row_texts import row_hashes, row_texts
 
 MOST_BATCH_ROWS = 1 << 18
 _PROBED_ROWS, _UNPROBED_ROWS = 16, 1024
@@ -55,15 +55,15 @@ class ArrowReader(TableReader):
     def _batches(self, path: str, schema: Any, findings: Findings, read: Any) -> Iterator[Batch]:
         """`read` gives the batches of the columns that it is given the names of."""
         stored, used = dict(zip(self._adopt_names(path, schema.names), schema.names)), self.used_names()
+        where = shown_path(path)
         wanted = self.names if (self.reads_whole_rows and self.hashes_rows) or not used else used
 
         def prepare(batch: Any) -> tuple[Batch, list[str]]:
-            columns = {name: plain(batch[stored[name]], f"{shown_path(path)}, column {name!r}") for name in used}
+            columns = {name: plain(batch[stored[name]], f"{where}, column {name!r}") for name in used}
             hasher, hashes = Hasher(), None
             hasher.add_arrow(columns)
             if self.hashes_rows:
-                found = (python_values(columns[n]) if n in columns else _left_out(batch[stored[n]]) for n in wanted)
-                hashes = hash_texts(row_texts(list(found)))
+                hashes = row_hashes([columns[n] if n in columns else _left_out(batch[stored[n]]) for n in wanted])
             prepared = Batch(range(len(batch)), columns, hasher.hash.intdigest(), hashes)
             return prepared, [name for name in used if is_uneven(columns[name])]
 
@@ -82,9 +82,10 @@ class ArrowReader(TableReader):
         if findings["classes"] != self.stored_classes:
             first = shown_path(self._first_path)
             raise DataError(f"{shown_path(path)} names its classes unlike {first}. Pack them apart.")
+        where = shown_path(path)
         for name in self.used_names() if findings["has_rows"] else ():
             own = self._own_types.setdefault(name, OwnType())
-            own.see(types[name], name in findings["uneven"], f"{shown_path(path)}, column {name!r}")
+            own.see(types[name], name in findings["uneven"], f"{where}, column {name!r}")
 
     def settle(self) -> None:
         self.kinds = {name: repr(found) for name, found in self._own_types.items()}

@@ -15,7 +15,7 @@ _CELL_QUOTED_FOR_COMMAS = re.compile(r'(?<![^,])"(?:[^"]++|"")*+"(?![^,\r\n])')
 
 
 def filled(record: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in record)
+    return sum(map(bool, map(str.strip, record)))
 
 
 def too_wide(lines: list[str], delimiter: str) -> int | None:
@@ -33,7 +33,7 @@ def too_wide(lines: list[str], delimiter: str) -> int | None:
 def _usual_width(lines: list[str], delimiter: str) -> tuple[int, int]:
     """How many lines have it, and the width."""
     records = csv.reader(lines[: too_wide(lines, delimiter)], delimiter=delimiter, skipinitialspace=True)
-    counts = [Counter(len(record) for record in records if filled(record))]
+    counts = [Counter(len(record) for record in records if any(map(str.strip, record)))]
     if delimiter in SELDOM_QUOTED:  # a stray quote would swallow the lines after it
         unquoted = (_CELL_QUOTED_FOR_COMMAS.sub("", line) for line in lines if line.strip())
         as_typed = Counter(line.count(delimiter) + 1 for line in unquoted)
@@ -47,7 +47,7 @@ def find_delimiter(lines: list[str], usual: str) -> tuple[str, int]:
     Commas are common in text and in numbers, so another delimiter that fits every line is the likelier one.
     """
     best, every = (0, usual, 1), sum(bool(line.strip()) for line in lines)
-    for delimiter in dict.fromkeys(usual + ",;\t|"):
+    for delimiter in filter("".join(lines).__contains__, dict.fromkeys(usual + ",;\t|")):
         count, width = _usual_width(lines, delimiter)
         outdoes_commas = count == every > 1 and best[1] == "," and not any(map(_CELL_QUOTED_FOR_COMMAS.search, lines))
         if width > 1 and (count > best[0] or outdoes_commas) and (usual != "\t" or best[1] != "\t" or not best[0]):

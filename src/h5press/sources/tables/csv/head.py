@@ -9,7 +9,7 @@ from typing import IO
 from h5press.errors import DataError
 from h5press.format.types import MOST_COLUMNS
 from h5press.sources.tables.csv.dialect import SELDOM_QUOTED, filled, find_delimiter, quoting_strays, too_wide
-from h5press.sources.tables.csv.types import MISSING, SPREADSHEET_ERROR, is_number, is_value
+from h5press.sources.tables.csv.types import MISSING, SPREADSHEET_ERROR, are_values, is_number, is_value
 from h5press.sources.tables.text import MOST_LINE_BYTES
 
 _SAMPLE_LINES = 200
@@ -30,7 +30,8 @@ def _first_lines(file: IO[str]) -> Iterator[str]:
 
 def _is_one_series(cells: set[str]) -> bool:
     """Such as the ids a1, a2 and a3."""
-    return len(cells) > 2 and len({_DIGITS.sub("0", cell) for cell in cells}) == 1
+    forms = (_DIGITS.sub("0", cell) for cell in cells)
+    return len(cells) > 2 and all(map(next(forms).__eq__, forms))
 
 
 def _are_numbers(record: list[str]) -> bool:
@@ -43,11 +44,12 @@ def _is_gap(cell: str) -> bool:
 
 def _names_over_values(first: list[str], rest: list[list[str]]) -> list[bool]:
     """For each column of numbers, dates or files below `first`: whether its first cell is unlike the others."""
-    evidence = []
-    for position, cell in enumerate(first):
-        below = {row[position].strip() for row in rest if len(row) == len(first) and row != first}
-        below = {found for found in below if not _is_gap(found)}
-        if not _is_gap(cell.strip()) and below and all(map(is_value, below)):
+    evidence, rows = [], [row for row in rest if len(row) == len(first) and row != first]
+    for cell, *cells in zip(first, *rows):
+        below = set(map(str.strip, cells)) - MISSING - {"?"}
+        if "#" in (text := "".join(below)) or "Err:" in text:
+            below = set(itertools.filterfalse(_is_gap, below))
+        if not _is_gap(cell.strip()) and below and are_values(below):
             evidence.append(not is_value(cell))
         elif _is_one_series({cell.strip(), *below}) or (cell.startswith('"') and " " in cell):
             evidence.append(False)
@@ -85,7 +87,7 @@ class Head:
             if (wide := too_wide(lines if suspect == self.delimiter else lines[:1], suspect)) is not None:
                 raise DataError(f"{where}, line {wide + 1}, has more columns than the limit of {MOST_COLUMNS:,}.")
         reader = csv.reader(self._repaired(lines), delimiter=self.delimiter, skipinitialspace=True)
-        sample = [(reader.line_num, record) for record in reader if filled(record)]
+        sample = [(reader.line_num, record) for record in reader if any(map(str.strip, record))]
         if not sample:
             raise DataError(f"{where} is empty.")
         self.titles = 0 if header is False else self._count_titles(sample)

@@ -2,7 +2,7 @@
 
 import datetime
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from h5press.errors import DataError
@@ -37,6 +37,10 @@ def is_number(cell: str) -> bool:
 def is_value(cell: str) -> bool:
     """Whether a cell looks like data, and not like the name of a column."""
     return bool(_VALUE.fullmatch(cell.strip()))
+
+
+def are_values(stripped: Iterable[str]) -> bool:
+    return all(map(_VALUE.fullmatch, stripped))
 
 
 class ColumnType:
