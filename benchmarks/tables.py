@@ -19,9 +19,13 @@ from scale import in_fresh_process, pack_and_remove
 from sources import pool
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from workloads import SEED, generator
+from xxhash import xxh3_64_intdigest
 
 import h5press
+from h5press.sources.base import hash_numbers
+from h5press.sources.tables.row_texts import row_hashes
 
+h5press.HDFDataset  # noqa: B018  (imports are not timed)
 ROWS = 2_000_000 + 50_000 * SEED
 READERS = {
     "csv": (datasets.Dataset.from_csv, pyarrow.csv.read_csv),
@@ -63,7 +67,19 @@ def one_write(table, path):
         writer.write_table(table)
 
 
-def race_on(case, table, suffix, file_count=1, **others):
+def with_hashes(table, source, path):
+    """A side takes three: of the row's text, of the key that this gives, and of that key's hash. Updates need them."""
+    if source.endswith(".parquet"):
+        texts = np.concatenate([row_hashes(batch.columns) for batch in table.to_batches(100_000)])
+    else:
+        texts = np.fromiter(map(xxh3_64_intdigest, Path(source).read_bytes().splitlines()[-len(table) :]), np.uint64)
+    keys = hash_numbers(texts, in_hex=True)
+    one_write(
+        table.append_column("a", [texts]).append_column("b", [keys]).append_column("c", [hash_numbers(keys)]), path
+    )
+
+
+def race_on(case, table, suffix, file_count=1, with_split=False):
     os.mkdir("data")
     paths, step = [f"data/{number:04}.{suffix}" for number in range(file_count)], -(-len(table) // file_count)
     for number, path in enumerate(paths):
@@ -73,10 +89,12 @@ def race_on(case, table, suffix, file_count=1, **others):
         "h5press": partial(h5press.pack_to_hdf, "data"),
         "Hugging Face": lambda path: load(paths, cache_dir=path),
         "the floor": lambda path: one_write(pa.concat_tables(map(read, paths)), path),
-        **{name: partial(h5press.pack_to_hdf, "data", **options) for name, options in others.items()},
     }
+    if with_split:
+        writers["split"] = partial(h5press.pack_to_hdf, "data", split={"val": 0.1})
+        writers["the floor with a row's hashes"] = lambda path: with_hashes(read(paths[0]), paths[0], path)
     contenders = {name: writing(len(table), f"{name}.out", function) for name, function in writers.items()}
-    race = Race(case, contenders, repeats=5, warm_up=True, once=["Hugging Face"])
+    race = Race(case, contenders, repeats=5 if with_split else 3, once=["Hugging Face"])
     remove("data")
     return race
 
@@ -93,11 +111,12 @@ def formats():
     table = plain_table(ROWS)
     for suffix, name in NAMES.items():
         race, target = (
-            race_on(f"pack {name}", table, suffix, split={"split": {"val": 0.1}}),
+            race_on(f"pack {name}", table, suffix, with_split=True),
             2 if suffix == "csv" else 1.2,
         )
         yield from against_both(race, target, None if suffix == "csv" else 0.8)
         yield race.line("Hugging Face", target / 2, "split", f"pack {name}, with `split` and no key")
+        yield race.line("the floor with a row's hashes", None, "split", f"pack {name}, with `split` and no key")
     texts = ("city", "word")
     values = sum(table[name].nbytes + 4 * ROWS * (name in texts) for name in table.column_names)
     yield fact(

@@ -139,3 +139,15 @@ def test_rows_without_keys_are_compared_by_their_values():
     pack("data", "b.h5")
     found = h5press.diff("a.h5", "b.h5")
     assert (found.added, found.removed, found.changed) == ([0, 5], [2], [])
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_files_that_are_parsed_side_by_side_keep_their_order(suffix, monkeypatch):
+    monkeypatch.setattr("h5press.sources.tables.parsed._FEWEST_THREADED_BYTES", 0)
+    monkeypatch.setattr(reader, "BLOCK_BYTES", 300)
+    for number in range(20):
+        write(f"{number}.{suffix}", rows_of(range(number * number, (number + 1) ** 2)))
+    assert list(pack("data")) == rows_of(range(400))
+    Path(f"data/7.{suffix}").write_bytes(b"\xff" * 9)
+    with pytest.raises(h5press.H5pressError, match=rf"data/7\.{suffix}"):
+        pack("data")

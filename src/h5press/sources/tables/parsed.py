@@ -2,13 +2,15 @@
 
 import gc
 import json
+import os
 import threading
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from compression.zstd import ZstdError
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from gzip import BadGzipFile
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +23,13 @@ from h5press.errors import DataError, FileError
 from h5press.format.records import read_record, to_json
 from h5press.format.table import Table
 from h5press.sources.base import shown_path
-from h5press.sources.inputs import Files, downloaded, stamp_files
+from h5press.sources.inputs import Files, downloaded, local_path, stamp_files
 from h5press.sources.tables.holding import Holding
-from h5press.sources.tables.reader import Batch, Findings, TableReader
+from h5press.sources.tables.reader import BLOCK_BYTES, Batch, Findings, TableReader, in_order
 from h5press.storage.files import Array
 from h5press.storage.scratch import here
 
+_FEWEST_THREADED_BYTES = 128 << 10  # threads that parse less only wait for each other's GIL
 _parsing = threading.RLock()
 
 
@@ -88,9 +91,11 @@ class ParsedTable:
                 hashes = read_record(previous.file, "row_hashes") or b""
             known = known if hashes else {}
         stamps = {path: self._stamp(path, self._store) if are_files else "" for path in paths}
-        with downloaded([path for path in paths if stamps[path] not in known], self._scratch):
+        unread = {path: File(stamp) for path, stamp in stamps.items() if stamp not in known}
+        with downloaded(unread, self._scratch), _without_collecting(), closing(self._begun(unread)) as begun:
             for path, stamp in stamps.items():
-                file = self.files[path] = known.get(stamp) or self._parse(path, File(stamp), len(self.paths))
+                file = known.get(stamp) or self._parse(path, unread[path], next(begun), len(self.paths))
+                self.files[path] = file
                 if hashes and file.known_from is not None:
                     self._hashes[path] = np.frombuffer(hashes, "<u8", file.rows, 8 * file.known_from)
                 self.reader.adopt(path, file.findings)
@@ -106,10 +111,26 @@ class ParsedTable:
         way = h5press.__version__, pa.__version__, reader.hashes_rows, reader.reads_whole_rows, reader.is_transformed
         return xxh3_64_hexdigest(ascii((path, status, options, way)).encode()) if is_trusted else ""
 
-    def _parse(self, path: str, file: File, first: int) -> File:
+    def _begun(self, files: dict[str, File]) -> Generator[Iterator[Batch]]:
+        """The batches of each. A file of one block has nothing to parse side by side, so several such files are.
+
+        The first goes alone, since it may fix the columns' names.
+        """
+
+        def begin(path: str) -> Iterator[Batch]:
+            batches = self.reader.batches(path, files[path].findings)
+            if not _FEWEST_THREADED_BYTES < os.path.getsize(local_path(path)) <= BLOCK_BYTES:
+                return batches
+            with _explaining(path, self.reader.recipe.encoding):
+                return chain(list(islice(batches, 2)), batches)
+
+        yield from (self.reader.batches(path, file.findings) for path, file in islice(files.items(), 1))
+        yield from in_order(begin, islice(files, 1, None))
+
+    def _parse(self, path: str, file: File, batches: Iterator[Batch], first: int) -> File:
         hashes = [np.empty(0, np.uint64)]
-        with _explaining(path, self.reader.recipe.encoding), _without_collecting():
-            for number, batch in enumerate(self.reader.batches(path, file.findings), first):
+        with _explaining(path, self.reader.recipe.encoding):
+            for number, batch in enumerate(batches, first):
                 self._hold(number, batch)
                 file.batches.append([len(batch.lines), batch.fingerprint])
                 hashes += [batch.hashes] if self.reader.hashes_rows and batch.hashes is not None else []
@@ -131,14 +152,14 @@ class ParsedTable:
     def read_after_all(self, numbers: Iterable[int]) -> bool:
         """Parses the files of those batches that have not been read, and tells if there were any."""
         with _parsing:
-            paths = list(dict.fromkeys(self.paths[number] for number in numbers if not self.is_read(number)))
-            with downloaded(paths, here(self._scratch)):
-                for path in paths:
-                    known = self.files[path]
-                    found = self._parse(path, File(known.stamp), self.numbers[path].start)
+            paths = (self.paths[number] for number in numbers if not self.is_read(number))
+            unread = {path: File(self.files[path].stamp) for path in dict.fromkeys(paths)}
+            with downloaded(unread, here(self._scratch)), _without_collecting(), closing(self._begun(unread)) as begun:
+                for (path, file), batches in zip(unread.items(), begun):
+                    known, found = self.files[path], self._parse(path, file, batches, self.numbers[path].start)
                     if found.stamp != known.stamp or found.batches != known.batches:
                         raise DataError(f"{shown_path(path)} has changed during the run. Run the pack again.")
-        return bool(paths)
+        return bool(unread)
 
     def outline(self, number: int) -> Outline:
         if not self.is_read(number):

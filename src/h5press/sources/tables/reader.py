@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ def in_order[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R
     with ThreadPoolExecutor(count, "h5press-parse") as threads:
         pending: deque[Future[R]] = deque()
         for item in chain(first, items):
-            pending.append(threads.submit(function, item))
+            pending.append(threads.submit(copy_context().run, function, item))
             if len(pending) > count + 1:
                 yield pending.popleft().result()
         while pending:

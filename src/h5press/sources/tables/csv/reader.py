@@ -96,7 +96,7 @@ class CsvReader(TableReader):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._types: dict[str, ColumnType] = {}
-        self._just_read: tuple[str, dict[str, ColumnType]] = "", {}
+        self._just_read: dict[str, dict[str, ColumnType]] = {}
         self._unnamed: set[str] = set()
 
     def _names_in(self, path: str, given: list[str]) -> list[str]:
@@ -113,15 +113,15 @@ class CsvReader(TableReader):
                 see(types[name], column, where, batch.lines)
             yield batch
         head.refuse_total(*file.last)
-        self._just_read = path, types
+        self._just_read[path] = types
         findings["names"], findings["types"] = head.names, [[at, types[name].state()] for at, name in file.kept]
         findings["left out"] = {"lines above the header": head.titles, "empty rows": head.empty_rows}
 
     def adopt(self, path: str, findings: Findings) -> None:
-        names, (read, types) = self._names_in(path, findings["names"]), self._just_read
+        names, types = self._names_in(path, findings["names"]), self._just_read.pop(path, None)
         self._unnamed |= {name for name, given in zip(names, findings["names"]) if not given}
         for at, state in findings["types"]:
-            found = types[names[at]] if read == path else ColumnType.of(state)
+            found = types[names[at]] if types else ColumnType.of(state)
             self._types.setdefault(names[at], ColumnType()).merge(found)
         left_out = findings["left out"].items()
         self.notes += [f"{shown_path(path)}: left out {count:,} {what}." for what, count in left_out if count]
