@@ -106,10 +106,10 @@ def test_an_update_moves_what_changed(bucket, monkeypatch):
 def test_one_file_is_built_here_and_uploaded(bucket):
     url = f"{bucket.url}/train.h5"
     write_rows("t.jsonl", range(50))
-    first = pack("t.jsonl", url)
+    first = pack("t.jsonl", url, key="id")
     assert bucket.names(bucket.url) == ["train.h5"] and first.digest == pack("t.jsonl", "local.h5").digest
     write_rows("t.jsonl", range(60))
-    ds = update("t.jsonl", url)
+    ds = update("t.jsonl", url, key="id")
     assert (ds.summary.reused, ds["id"].tolist()) == (50, list(range(60)))
     assert [version.rows for version in h5press.versions(url)] == [60]
     with pytest.raises(H5pressError, match="keeps no versions"):
@@ -231,7 +231,7 @@ def test_racing_writers_each_publish_a_whole_version(bucket, tmp_path):
 def test_a_pin_does_not_cost_a_running_pack_its_work(bucket, tmp_path):
     url, pinned = f"{bucket.url}/train", []
     write_rows("t.jsonl", range(50))
-    pack("t.jsonl", url)
+    pack("t.jsonl", url, key="id")
 
     def fault(method, path):
         if method == "PUT" and path.endswith("00000002.json") and not pinned:
@@ -240,7 +240,7 @@ def test_a_pin_does_not_cost_a_running_pack_its_work(bucket, tmp_path):
 
     bucket.link.fault = fault
     write_rows("t.jsonl", range(100))
-    ds = update("t.jsonl", url, num_workers=2)
+    ds = update("t.jsonl", url, key="id", num_workers=2)
     assert (ds.summary.evaluated, len(ds)) == (0, 100)
     assert [(version.rows, version.pinned) for version in h5press.versions(url)] == [(100, False), (50, True)]
 

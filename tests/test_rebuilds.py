@@ -306,5 +306,5 @@ def test_a_shuffled_table_gives_a_clean_packs_rows(count):
     numbers = np.random.default_rng(0).permutation(count).tolist()
     for order in (sorted(numbers), numbers):
         Path("t.csv").write_text("id,name\n" + "".join(f"{number},n{number}\n" for number in order))
-        counts = rebuild("t.csv")
+        counts = rebuild("t.csv", key="id")
     assert HDFDataset("out.h5")["id"].tolist() == numbers and counts[0] == (count if count > 500 else 0)

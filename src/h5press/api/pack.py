@@ -51,7 +51,7 @@ def pack_to_hdf(
     batch_transform: Callable[[Any], Any] | str | None = None,
     executor: Any = None,
     **options: Any,
-) -> HDFDataset:
+) -> "HDFDataset":  # noqa: UP037  (in quotes, `help` can show it without PyTorch)
     """Packs a dataset into a verified HDF5 file, or a folder pack if the path ends in `/`, and opens it with `ds_kwds`.
 
     `dataset` is anything with `len` and indexing, an iterable, a mapping of columns, or a path as a recipe's `source`

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import h5py
@@ -21,7 +22,7 @@ class Cut(NamedTuple):
     sizes: Array | None
 
 
-def _corners(shape: tuple[int, ...], chunks: tuple[int, ...]) -> itertools.product[tuple[int, ...]]:
+def _corners(shape: tuple[int, ...], chunks: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(0, size, step) for size, step in zip(shape, chunks)))
 
 

@@ -92,7 +92,7 @@ def fill_stretches(
             os.fsync(file.fileno())
     chunk_file = path.with_name(f"{new_name()}.chunks") if cuts else None
     if chunk_file:
-        chunk_file.write_bytes(chunks.getbuffer())
+        chunk_file.write_bytes(chunks.getvalue())
     return Copied(number, receipts, chunk_file, cuts)
 
 
