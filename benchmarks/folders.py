@@ -142,6 +142,21 @@ def shuffled_table(count=500_000):
         yield Race(f"update a {form} from a shuffled table", contenders, "s", 5, warm_up=True).line("a clean pack", 1)
 
 
+def bare_gather(rows, file_count):
+    os.makedirs("maps", exist_ok=True)
+    views = []
+    for number, part in enumerate(np.array_split(rows, file_count)):
+        np.save(path := f"maps/{file_count}.{number}.npy", part)
+        views += list(np.asarray(np.load(path, "r")))
+    batch = np.empty((BATCH, *rows.shape[1:]), rows.dtype)
+
+    def batches():
+        for chosen in generator().integers(len(rows), size=(16, BATCH)).tolist():
+            yield np.stack([views[row] for row in chosen], out=batch)
+
+    return partial(rate, batches)
+
+
 def many_shards():
     for case, shape, dtype, count, target in (
         ("150 B", (SMALL_SIDE + 5,), np.float32, 200_000, 0.5),
@@ -158,12 +173,15 @@ def many_shards():
             part = {name: np.array_split(column, 500)[number] for name, column in columns.items()}
             h5press.pack_to_hdf(part, f"packs/{number}.h5").close()
         paths = {"500 shards": "shards", "a glob of 500 packs": "packs/*.h5", "one file": "one.h5"}
-        race = Race(
-            f"{case} rows", {name: reading_speed(path) for name, path in paths.items()}, repeats=5, warm_up=True
-        )
+        contenders = {name: reading_speed(path) for name, path in paths.items()}
+        if case == "150 KB":
+            contenders |= {"500 maps": bare_gather(columns["x"], 500), "one map": bare_gather(columns["x"], 1)}
+        race = Race(f"{case} rows", contenders, repeats=9, warm_up=True)
         for name in list(paths)[:2]:
             yield race.line("one file", target, name, f"loader(), {case} rows in {name}")
-        remove("one.h5", "shards", "packs")
+        if "one map" in contenders:
+            yield race.line("one map", None, "500 maps", "the limit of that: bare copies from 500 maps")
+        remove("one.h5", "shards", "packs", "maps")
 
 
 def other_readers():
@@ -220,7 +238,7 @@ def packing():
         contenders = {
             name: writing(len(rows), path, partial(h5press.pack_to_hdf, rows)) for name, path in outputs.items()
         }
-        yield Race(f"pack {workload} to a folder", contenders, repeats=5).line("one file", 1)
+        yield Race(f"pack {workload} to a folder", contenders, repeats=7).line("one file", 1)
     remove("train", "train.h5")
     size = in_fresh_process(partial(pack_and_remove, Generated(66_667, 150_000), num_workers=2, shard_size="128MB"))
     yield fact("memory a process, packing 10 GB to a folder (target: 500 MB)", f"{size:.0f} MB")

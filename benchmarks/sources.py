@@ -13,6 +13,7 @@ import tifffile
 from harness import Race, fact, remove, seconds, writing
 from PIL import Image, ImageOps
 from workloads import PHOTO_SIZE, Rows, generator, photo_folder
+from xxhash import xxh3_128_digest
 
 import h5press
 from h5press.format.audio import decode_audio
@@ -21,6 +22,7 @@ from h5press.sources.folders import Folder, list_files
 from h5press.sources.inputs import Files
 
 datasets.disable_progress_bars()
+h5press.HDFDataset  # noqa: B018  (imports are not timed)
 
 
 def resized(path):
@@ -49,58 +51,63 @@ def pool(function, arguments, count=None):
 
 
 def storing(folder, function, argument):
-    with open(f"{folder}/{os.getpid()}", "ab") as file:
-        file.write(np.ascontiguousarray(function(argument)))
+    found = function(argument)
+    data = np.ascontiguousarray(found[0] if isinstance(found, tuple) else found).data.cast("B")
+    with open(f"{folder}/{os.getpid()}", "a+b", buffering=0) as file:
+        file.write(data)
+        assert xxh3_128_digest(os.pread(file.fileno(), len(data), file.tell() - len(data))) == xxh3_128_digest(data)
 
 
-def storing_pool(function, arguments):
-    """The limit: each worker appends its rows to a file of its own, and nothing is hashed or read back."""
+def storing_pool(function, arguments, count):
+    """The limit: each worker hashes its rows, appends them to a file of its own, and reads them back."""
 
     def store(folder):
         os.mkdir(folder)
         pool(partial(storing, folder, function), arguments)()
 
-    return writing(len(arguments), "limit", store)
+    return writing(count, "limit", store)
 
 
-def against_pool(case, count, source, only_decoding, limit=None, **options):
-    outputs = {"h5press": "out.h5", "folder": "out/"}
+def against_pool(case, source, function, arguments, count=None, **options):
+    count, outputs = count or len(arguments), {"h5press": "out.h5", "folder": "out/"}
     contenders = {
         name: writing(count, path, partial(h5press.pack_to_hdf, source, **options)) for name, path in outputs.items()
     }
-    race = Race(case, {**contenders, "a pool that only decodes": only_decoding, **({"limit": limit} if limit else {})})
+    contenders["a pool that only decodes"] = pool(function, arguments, count)
+    contenders["the limit"] = storing_pool(function, arguments, count)
+    race = Race(case, contenders)
     yield race.line("a pool that only decodes", 0.9)
     yield race.line("a pool that only decodes", 0.9, "folder", f"{case}, to a folder")
-    if limit:
-        yield race.line("a pool that only decodes", None, "limit", "the limit of that: the pool, writing and syncing")
+    yield race.line("the limit", None, "folder", f"{case}, to a folder")
+
+
+def checked_bytes(path):
+    decode_image(data := Path(path).read_bytes(), mode="RGB")
+    return np.frombuffer(data, np.uint8)
 
 
 def decoding():
-    paths = photo_folder("photos", 2000, PHOTO_SIZE)
-    yield from against_pool("pack a dataset that decodes JPEGs", 2000, Photos(paths), pool(resized, paths))
-    yield from against_pool(
-        "pack an image folder", 2000, "photos", pool(partial(from_file, partial(decode_image, mode="RGB")), paths)
-    )
+    paths = photo_folder("photos", 4000, PHOTO_SIZE)
+    yield from against_pool("pack a dataset that decodes JPEGs", Photos(paths), resized, paths)
+    yield from against_pool("pack an image folder", "photos", checked_bytes, paths)
     resize = partial(from_file, partial(decode_image, mode="RGB", size=224))
-    resizing, limit = pool(resize, paths), storing_pool(resize, paths)
-    yield from against_pool("pack an image folder, size=224", 2000, "photos", resizing, limit, size=224)
+    yield from against_pool("pack an image folder, size=224", "photos", resize, paths, size=224)
     Path("photos.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in paths))
-    yield from against_pool(
-        "pack a manifest of images, size=224", 2000, "photos.csv", resizing, size=224, columns={"file": "image"}
-    )
+    options = {"size": 224, "columns": {"file": "image"}}
+    yield from against_pool("pack a manifest of images, size=224", "photos.csv", resize, paths, **options)
 
     os.mkdir("clips")
     soundfile.write("clip.flac", generator().normal(0, 0.05, (5 * 44_100, 2)), 44_100)
-    clips = [f"clips/{number}.flac" for number in range(400)]
+    clips = [f"clips/{number}.flac" for number in range(800)]
     for clip in clips:
         os.link("clip.flac", clip)
-    converting = pool(partial(from_file, partial(decode_audio, sample_rate=16_000, mono=True)), clips)
-    yield from against_pool("pack FLAC clips, to 16 kHz mono", 400, "clips", converting, sample_rate=16_000, mono=True)
+    convert = partial(from_file, partial(decode_audio, sample_rate=16_000, mono=True))
+    yield from against_pool("pack FLAC clips, to 16 kHz mono", "clips", convert, clips, sample_rate=16_000, mono=True)
 
     stack = generator().integers(999, size=(128, 1024, 1024), dtype=np.uint16)
     tifffile.imwrite("stack.tif", stack, compression="zlib")
-    planes = pool(partial(read_planes, "stack.tif"), range(0, 128, 2), 128)
-    yield from against_pool("pack a compressed TIFF stack", 128, "stack.tif", planes)
+    planes = partial(read_planes, "stack.tif")
+    yield from against_pool("pack a compressed TIFF stack", "stack.tif", planes, range(0, 128, 2), 128)
 
 
 def read_planes(path, first):

@@ -25,7 +25,6 @@ import h5press
 from h5press.sources.base import hash_numbers
 from h5press.sources.tables.row_texts import row_hashes
 
-h5press.HDFDataset  # noqa: B018  (imports are not timed)
 ROWS = 2_000_000 + 50_000 * SEED
 READERS = {
     "csv": (datasets.Dataset.from_csv, pyarrow.csv.read_csv),

@@ -94,3 +94,22 @@ def test_others_query_a_pack(photos):
     assert len(h5press.HDFDataset(["out.h5", "out.h5"]).to_arrow()) == 24
     with pytest.raises(H5pressError, match="None of these columns"):
         ds.select(columns=["image"]).to_arrow()
+
+
+def test_columns_that_are_declared():
+    assert pack(pd.DataFrame({"t": [np.nan, 1.5]}), columns={"t": "text"})["t"] == [None, "1.5"]
+    assert pack(TABLE, columns={"price": "float"})["price"] == [1.5, 2.25, None]
+    with pytest.raises(H5pressError, match="named by text"):
+        pack(pd.DataFrame([[1, 2]]), select="0")
+
+
+def test_a_date_that_python_cannot_hold():
+    with pytest.raises(H5pressError, match="'day' has a time outside"):
+        pack(duckdb.sql("select 'infinity'::date as day"))
+
+
+def test_times_keep_their_type_and_their_instant():
+    times = pd.to_datetime(["2020-01-01", "2020-07-01"]).tz_localize("Europe/Prague")
+    ds = pack(pa.table({"when": times, "day": [datetime.date(2020, 1, 2), None]}))
+    assert ds.to_arrow()["when"].to_pylist() == times.tolist()
+    assert ds.select(rows=[1]).to_arrow().schema.types == [pa.timestamp("us", "UTC"), pa.date32()]

@@ -151,3 +151,36 @@ def test_files_that_are_parsed_side_by_side_keep_their_order(suffix, monkeypatch
     Path(f"data/7.{suffix}").write_bytes(b"\xff" * 9)
     with pytest.raises(h5press.H5pressError, match=rf"data/7\.{suffix}"):
         pack("data")
+
+
+def test_a_new_partition_changes_how_the_others_are_spelled():
+    for name in ("p=01", "p=02", "p=q"):
+        Path("data", name).mkdir(parents=True)
+        write(f"{name}/a.csv", rows_of([1]))
+        ds = update("data", columns={"p": "class"}, classes=["1", "2", "01", "02", "q"])
+    assert ds.targets == [2, 3, 4]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("options", [{}, {"transform": shout, "seed": 1}, {"key": "n"}], ids=["plain", "seed", "key"])
+def test_a_new_first_file_has_another_order_of_columns(suffix, options):
+    write(f"1.{suffix}", rows_of(range(9)))
+    update("data", **options)
+    write(f"0.{suffix}", [dict(reversed(row.items())) for row in rows_of([20])])
+    ds = update("data", **options)
+    assert ds.digest == pack("data", "clean.h5", **options).digest and len(ds) == 10
+    assert not update("data", **options).summary.changed
+
+
+def test_another_order_of_columns_moves_no_row_unnoticed():
+    write("1.csv", rows_of(range(40)))
+    update("data", split={"val": 0.5})
+    write("0.csv", [dict(reversed(row.items())) for row in rows_of([50])])
+    with pytest.raises(h5press.H5pressError, match="another split"):
+        update("data", split={"val": 0.5})
+
+
+def test_keys_that_differ_in_case_give_no_classes():
+    write("0.jsonl", [{"a": 1, "b": 1, "kind": "x"}])
+    write("1.jsonl", [{"a": 1, "b": 1, "Kind": "y"}])
+    assert pack("data", columns={"kind": "class"}).classes == ["x"]

@@ -14,6 +14,7 @@ from h5press.format.schema import Column
 from h5press.format.types import TEXT_LEAVES, as_numbers
 
 _AS_STORED = {"str": pa.large_string(), "path": pa.large_string(), "bytes": pa.large_binary()}
+_TIMES = {"date": pa.date32(), "time": pa.time64("us"), "datetime": pa.timestamp("us"), "timedelta": pa.duration("us")}
 
 
 def is_plain(column: Column) -> bool:
@@ -29,7 +30,7 @@ def _array(column: Column, cells: Cells) -> Any:
         values = to_rows(cells)
         is_zoned = {value.tzinfo is not None for value in values if value is not None and hasattr(value, "tzinfo")}
         if is_zoned <= {False} or (leaf == "datetime" and is_zoned == {True}):
-            return pa.array(values)
+            return pa.array(values, pa.timestamp("us", "UTC") if True in is_zoned else _TIMES.get(leaf))
         leaf = "str"  # Arrow would drop their zones, or take local times for UTC
     is_missing = None if cells.present is None else ~cells.present
     if leaf in _AS_STORED:

@@ -286,7 +286,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     def to_arrow(self) -> Any:
         """The plain columns as a `pyarrow.Table`, as they are stored: numbers, lists of numbers, text, bytes and dates.
 
-        Images, audio, nested values and arrays of several axes are left out, and no transform is applied.
+        Images, audio, nested values and arrays of several axes are left out, and no transform is applied. Times
+        that have a zone are given in UTC.
         """
         from h5press.datasets.arrow import is_plain, to_table
 

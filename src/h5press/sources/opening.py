@@ -229,6 +229,8 @@ def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
             if not holds and getattr(recipe, name) != Recipe.model_fields[name].default:
                 is_media = what.startswith(("images", "audio"))
                 hint = " Say which columns name files, with `columns`." if is_table and is_media else ""
+                if not is_table and source.location.endswith("DataFrame"):
+                    hint = " A frame is a table if its columns are named by text, and hold no dicts or tuples."
                 raise RecipeError(
                     f"`{name}` is for {what}, and would do nothing for {shown_path(source.location)}.{hint}"
                 )

@@ -70,7 +70,19 @@ def plain(column: Any, where: str) -> Any:
     column = column.cast(_VIEWS[column.type]) if column.type in _VIEWS else _in_microseconds(column, where)
     if _BLOBS.get(column.type) == STR and len(column) and buffers_of(column)[0].max(initial=0) > 127:
         column.validate(full=True)
+    if types.is_temporal(column.type) and not types.is_interval(column.type):
+        _check_range(column, where)
     return column
+
+
+def _check_range(column: Any, where: str) -> None:
+    numbers = pc.min_max(column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())).as_py()
+    try:
+        pa.array(numbers.values(), column.type).to_pylist()
+    except OverflowError:
+        raise DataError(
+            f"{where} has a time outside the years 1 to 9999. Store it as integers, or leave it out with `select`."
+        ) from None
 
 
 def _in_microseconds(column: Any, where: str) -> Any:
@@ -113,6 +125,11 @@ def python_values(column: Any) -> Any:
         return cells
     values = iter(cells)
     return [next(values) if there else None for there in column.is_valid().to_pylist()]
+
+
+def is_gap(cell: Any) -> bool:
+    """Only pandas gives NumPy's float64, and it marks a gap with NaN."""
+    return cell is None or (isinstance(cell, np.float64) and cell != cell)
 
 
 def is_native(column: Any) -> bool:

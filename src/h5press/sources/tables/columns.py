@@ -77,7 +77,7 @@ class TableColumns:
 
     def as_read(self, number: int, wanted: str) -> Any:
         """A batch's cells as its file has them."""
-        source = find_column(wanted, self.parsed.outline(number).names) or find_column(wanted, self.names) or wanted
+        source = find_column(wanted, self.names) or wanted
         column = self.parsed.column(number, source)
         return self._constant(number, source, ALL) if column is None else self.parsed.reader.as_read(column, ALL)
 

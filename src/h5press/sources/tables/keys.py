@@ -14,7 +14,7 @@ from h5press.errors import DataError
 from h5press.format.values import dumps
 from h5press.sources.base import hash_numbers
 from h5press.sources.classes import class_name
-from h5press.sources.tables.arrow_cells import distinct, python_values
+from h5press.sources.tables.arrow_cells import distinct, is_gap, python_values
 from h5press.storage.files import Array
 
 _ODD_SPELLINGS = ("\\", "//", "./", "/\n", ".\n", " \n", "\n ", "\n\n")
@@ -84,6 +84,6 @@ def labels_in(column: Any) -> tuple[list[str], Array]:
 
 
 def _label(cell: Any) -> str:
-    if cell is None or (isinstance(cell, np.float64) and cell != cell):  # as pandas marks a gap
+    if is_gap(cell):
         return ""
     return class_name(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)

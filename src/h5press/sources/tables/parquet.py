@@ -15,7 +15,7 @@ from h5press.errors import DataError
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
 from h5press.sources.inputs import local_path
-from h5press.sources.tables.arrow_cells import plain, python_values
+from h5press.sources.tables.arrow_cells import is_gap, plain, python_values
 from h5press.sources.tables.arrow_types import OwnType, is_uneven
 from h5press.sources.tables.reader import Batch, Findings, TableReader, as_floats, block_bytes, in_order
 from h5press.sources.tables.row_texts import row_hashes, row_texts
@@ -162,4 +162,4 @@ def _left_out(column: Any) -> Any:
 def _as_text(cell: Any) -> str | None:
     if isinstance(cell, bytes):
         return cell.decode(errors="surrogateescape")
-    return None if cell is None else str(cell.tolist() if getattr(cell, "ndim", 0) else cell)
+    return None if is_gap(cell) else str(cell.tolist() if getattr(cell, "ndim", 0) else cell)

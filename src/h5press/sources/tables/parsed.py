@@ -60,20 +60,20 @@ class Outline(NamedTuple):
     names: list[str]
 
 
-def recorded_files(previous: Table | None) -> dict[str, File]:
-    """By their stamps."""
+def recorded_files(previous: Table | None) -> tuple[dict[str, File], list[str]]:
+    """By their stamps, and the columns' names as the first file had them."""
     with suppress(FileError):
         if record := previous and previous.json_record("files"):
             findings = list(map(json.loads, record["findings"]))
-            return {stamp: File(stamp, findings[at], *rest) for stamp, at, *rest in record["files"]}
-    return {}
+            return {stamp: File(stamp, findings[at], *rest) for stamp, at, *rest in record["files"]}, record["names"]
+    return {}, []
 
 
 class ParsedTable:
     """Batches are numbered through all files. `paths` has the file of each, and `starts` its first row."""
 
-    def __init__(self, reader: TableReader, scratch: Path, store: Files) -> None:
-        self.reader, self._scratch, self._store = reader, scratch, store
+    def __init__(self, reader: TableReader, from_paths: dict[str, dict[str, Any]], scratch: Path, store: Files) -> None:
+        self.reader, self._from_paths, self._scratch, self._store = reader, from_paths, scratch, store
         self.holding = Holding(scratch)
         self.files: dict[str, File] = {}
         self.numbers: dict[str, range] = {}
@@ -84,13 +84,13 @@ class ParsedTable:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_hashes": {}}
 
-    def parse(self, paths: list[str], previous: Table | None, are_files: bool) -> None:
-        known, hashes = recorded_files(previous), b""
+    def parse(self, previous: Table | None, are_files: bool) -> None:
+        (known, names), hashes = recorded_files(previous), b""
         if previous and known and self.reader.hashes_rows:
             with suppress(FileError):
                 hashes = read_record(previous.file, "row_hashes") or b""
             known = known if hashes else {}
-        stamps = {path: self._stamp(path, self._store) if are_files else "" for path in paths}
+        stamps = {path: self._stamp(path, self._store) if are_files else "" for path in self._from_paths}
         unread = {path: File(stamp) for path, stamp in stamps.items() if stamp not in known}
         with downloaded(unread, self._scratch), _without_collecting(), closing(self._begun(unread)) as begun:
             for path, stamp in stamps.items():
@@ -101,6 +101,9 @@ class ParsedTable:
                 self.reader.adopt(path, file.findings)
                 self.numbers[path] = range(len(self.paths), len(self.paths) + len(file.batches))
                 self.paths += [path] * len(file.batches)
+        self._names = list(self.reader.names)
+        if names != self._names and len(unread) < len(stamps):
+            raise DataError("The files that were not read have their hashes from another order of columns.")
         batches = np.array([found for file in self.files.values() for found in file.batches], np.uint64).reshape(-1, 2)
         self.counts, self.fingerprints = batches[:, 0].astype(np.int64), batches[:, 1]
         self.starts: list[int] = [0, *np.cumsum(self.counts).tolist()]
@@ -109,7 +112,11 @@ class ParsedTable:
         reader, (status, is_trusted) = self.reader, stamp_files([path], store)
         options = [getattr(reader.recipe, name) for name in ("select", "columns", "key", "header", "encoding")]
         way = h5press.__version__, pa.__version__, reader.hashes_rows, reader.reads_whole_rows, reader.is_transformed
-        return xxh3_64_hexdigest(ascii((path, status, options, way)).encode()) if is_trusted else ""
+        return (
+            xxh3_64_hexdigest(ascii((path, self._from_paths[path], status, options, way)).encode())
+            if is_trusted
+            else ""
+        )
 
     def _begun(self, files: dict[str, File]) -> Generator[Iterator[Batch]]:
         """The batches of each. A file of one block has nothing to parse side by side, so several such files are.
@@ -184,7 +191,9 @@ class ParsedTable:
             for path, file in self.files.items()
             if file.stamp and (at := findings.setdefault(json.dumps(file.findings), len(findings))) >= 0
         ]
-        records = {"files": to_json({"findings": list(findings), "files": listed})} if listed else {}
+        records = (
+            {"files": to_json({"names": self._names, "findings": list(findings), "files": listed})} if listed else {}
+        )
         if listed and self.reader.hashes_rows:
             records["row_hashes"] = b"".join(self._hashes[path].data for path in self.files)
         return records

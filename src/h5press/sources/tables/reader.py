@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
+from decimal import Decimal
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -127,7 +128,10 @@ def as_floats(name: str, column: Any) -> Any:
     if isinstance(column, pa.Array) and column.type == pa.float64():
         return column
     cells = python_values(column)
-    exact = (type(cell) is str or (isinstance(cell, int | np.integer) and abs(int(cell)) <= 2**53) for cell in cells)
+    exact = (
+        type(cell) in (str, Decimal) or (isinstance(cell, int | np.integer) and abs(int(cell)) <= 2**53)
+        for cell in cells
+    )
     try:
         return [float(cell) if is_exact else cell for cell, is_exact in zip(cells, exact)]
     except ValueError as error:

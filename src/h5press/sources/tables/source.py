@@ -28,7 +28,7 @@ from h5press.sources.tables.csv.reader import CsvReader
 from h5press.sources.tables.frames import PandasReader, StreamReader
 from h5press.sources.tables.json_lines import JsonLinesReader
 from h5press.sources.tables.keys import content_identities, keys_in, numbered, spelled_alike
-from h5press.sources.tables.names import stretch_columns, table_format
+from h5press.sources.tables.names import find_column, stretch_columns, table_format
 from h5press.sources.tables.parquet import ParquetReader
 from h5press.sources.tables.parsed import ParsedTable
 from h5press.sources.tables.parts import Parts
@@ -70,7 +70,7 @@ class TableSource(MediaSource):
         except DataError:
             if frame is not None or all(file.known_from is None for file in self._parsed.files.values()):
                 raise
-            self._read(files, reading._replace(previous=None), frame)  # so that the error names its line
+            self._read(files, reading._replace(previous=None), frame)  # in full, so that an error names its line
         self.length, self.classes = self._parsed.starts[-1], self._columns.classes
         self.notes = self._parsed.reader.notes + self._columns.notes
         self._file_columns = [name for name in file_columns if name in self._columns.sources]
@@ -86,11 +86,11 @@ class TableSource(MediaSource):
     def _read(self, files: dict[str, dict[str, Any]], reading: Reading, frame: Any) -> None:
         recipe, where = self.recipe, shown_path(self.location)
         reader = _reader_for(self.location, files, recipe) if frame is None else _frame_reader(frame, recipe)
-        self._parsed = ParsedTable(reader, reading.scratch, self.store)
+        self._parsed = ParsedTable(reader, files, reading.scratch, self.store)
         reader.hashes_rows = bool(self._key_column) or (self._needs_keys and frame is None)
         reader.reads_whole_rows |= bool(recipe.split) and not (self._key_column or recipe.split_by)
         reader.is_transformed = reading.is_transformed
-        self._parsed.parse(list(files), reading.previous, frame is None)
+        self._parsed.parse(reading.previous, frame is None)
         if not self._parsed.paths:
             raise DataError(f"{where} has no rows.")
         self._columns = TableColumns(self._parsed, files, where)
@@ -108,7 +108,8 @@ class TableSource(MediaSource):
             done = 0
             for number in parsed.numbers[path]:
                 hashes = parsed.hashes(path)[done : (done := done + int(parsed.counts[number]))]
-                keys += keys_in(self._columns.as_read(number, column), hashes)
+                spelled = find_column(column, parsed.outline(number).names) or column  # files may differ in case
+                keys += keys_in(self._columns.as_read(number, spelled), hashes)
         return numbered_repeats(spelled_alike(keys) if self._columns.meanings.get(column) in _FILE_KINDS else keys)
 
     def _names_urls(self) -> bool:
