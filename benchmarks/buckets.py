@@ -224,17 +224,14 @@ def only_fetch(urls):
 def with_litdata(urls, output):
     """`optimize` with its own downloaders, which fetch each input before the function gets it."""
     import litdata
+    from litdata.streaming import downloader
 
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = "true"
     os.environ |= {
         f"DATA_OPTIMIZER_{name}_FOLDER": os.path.abspath(f"cache/{name}") for name in ("CACHE", "DATA_CACHE")
     }
-    options = {
-        "num_workers": 2,
-        "num_downloaders": 16,
-        "start_method": "fork",
-        "reorder_files": False,
-        "verbose": False,
-    }
+    os.environ |= {"LITDATA_OPTIMIZE_DOWNLOAD_CONCURRENCY": "64", "LITDATA_OPTIMIZE_DOWNLOAD_BATCH": "256"}
+    options = {"num_workers": 2, "start_method": "fork", "reorder_files": False, "verbose": False}
     return seconds(
         partial(
             litdata.optimize, checked_photo, urls, output, input_dir=url_of("photos"), chunk_bytes="64MB", **options
