@@ -216,9 +216,9 @@ def windows(peers=PEERS):
         yield from reading(server, "token windows", tokens, count, peers)
 
 
-def only_fetch(urls):
+def only_fetch(objects):
     with ThreadPoolExecutor(buckets.MOST_REQUESTS) as threads:
-        return sum(map(len, threads.map(buckets.fetch, urls)))
+        return sum(map(len, threads.map(buckets.fetch_whole, *zip(*objects))))
 
 
 def with_litdata(urls, output):
@@ -251,9 +251,13 @@ def timed_pack(output):
     return seconds(partial(h5press.pack_to_hdf, url_of("photos"), output, exists="update"))
 
 
-def timed_pool(urls):
+def timed_pool():
+    def list_and_fetch():
+        objects = [(url, status.size) for url, status in buckets.list_objects(url_of("photos")).items()]
+        workers.map(only_fetch, [objects[at :: os.cpu_count()] for at in range(os.cpu_count())])
+
     with get_context("fork").Pool(os.cpu_count()) as workers:
-        return seconds(workers.map, only_fetch, [urls[at :: os.cpu_count()] for at in range(os.cpu_count())])
+        return seconds(list_and_fetch)
 
 
 def packing(count=20_000):
@@ -264,10 +268,10 @@ def packing(count=20_000):
         contenders = {
             "h5press": lambda: count / fresh(timed_pack, url_of(f"train{next(numbers)}")),
             "LitData": lambda: count / fresh(with_litdata, urls, url_of(f"lit{next(numbers)}"), module="litdata"),
-            "a pool that only fetches": lambda: count / fresh(timed_pool, urls),
+            "a pool that only lists and fetches": lambda: count / fresh(timed_pool),
         }
         race = Race(f"pack {count:,} small JPEGs from a bucket to a bucket", contenders, once=["LitData"])
-        yield from (race.line("LitData", 2), race.line("a pool that only fetches"))
+        yield from (race.line("LitData", 2), race.line("a pool that only lists and fetches", note=", the limit"))
         size = server.store.du(url_of("train0"))
         for case, changed in (("nothing", []), ("1%", urls[::100])):
             server.store.pipe({url: objects[url] + b"changed" for url in changed})

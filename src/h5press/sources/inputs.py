@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 from h5press.errors import DataError, is_bucket_url, is_machine_fault
 from h5press.format.types import MOST_VALUE_BYTES
 from h5press.storage.index import new_name
-from h5press.storage.remote.buckets import MOST_REQUESTS, Status, download, fetch, list_objects, status_of
+from h5press.storage.remote.buckets import MOST_REQUESTS, Status, download, fetch_whole, list_objects, status_of
 
 _MOST_AHEAD, _MOST_AHEAD_BYTES, _MOST_BEHIND = 4 * MOST_REQUESTS, 96 << 20, 4
 _COARSEST_CLOCK_NS = 2_000_000_000
@@ -73,7 +73,7 @@ class Files:
     def fetch(self, url: str) -> bytes:
         """If the object is no longer the one that was listed, its entry changes, as a file's status would."""
         _check_size((listed := self.status(url)).size)
-        data = fetch(url)
+        data = fetch_whole(url, listed.size)
         is_proven = hashlib.md5(data, usedforsecurity=False).hexdigest() == listed.etag  # as most of S3's ETags are
         if not is_proven and status_of(url) != listed:
             self.listed[url] = Status(len(data), f"changed while it was fetched, {os.urandom(8).hex()}")

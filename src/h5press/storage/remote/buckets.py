@@ -113,6 +113,14 @@ def fetch(url: str, start: int | None = None, stop: int | None = None) -> bytes:
         return quick or bytes(store.cat_file(path, start=start, end=stop))
 
 
+def fetch_whole(url: str, size: int) -> bytes:
+    """A range is quicker to ask for. One byte more shows whether the object still has that size."""
+    scheme, _, path = url.partition("://")
+    with _reaching(url) as store:
+        quick = store.signed.fetch(path, 0, size + 1) if scheme == "s3" and size else None
+    return quick if quick and len(quick) == size else fetch(url)
+
+
 def download(url: str, path: str) -> None:
     with _reaching(url) as store:
         store.get_file(url.partition("://")[2], path)
