@@ -168,13 +168,15 @@ def corpus():
 
     def hugging_face(path):
         ds = datasets.Dataset.from_json(list(map(str, files_of("corpus"))), cache_dir=path)
-        ds.map(tokenize, batched=True, input_columns="text", remove_columns="text", num_proc=os.cpu_count())
+        ds.map(
+            tokenize, batched=True, batch_size=100, input_columns="text", remove_columns="text", num_proc=os.cpu_count()
+        )
 
     ours = partial(h5press.pack_to_hdf, "corpus", "tokens/", tokenizer="tokenizer.json", exists="update")
     contenders = {
         "h5press": writing(len(lines), "tokens", lambda _: ours()),
         "a pool that only tokenizes": pool(
-            tokenize, [lines[at : at + 100] for at in range(0, len(lines), 100)], len(lines)
+            tokenize, [lines[at : at + 20] for at in range(0, len(lines), 20)], len(lines)
         ),
         "Hugging Face": writing(len(lines), "mapped", hugging_face),
     }

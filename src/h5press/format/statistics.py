@@ -14,7 +14,7 @@ from h5press.format.schema import Column
 from h5press.format.types import as_numbers
 from h5press.storage.files import Array
 
-_SAMPLE_SIZE = 20_000
+_SAMPLE_SIZE = 5000
 _MOST_CATEGORIES = 1000
 
 

@@ -8,12 +8,15 @@ import numpy as np
 from h5press.errors import RecipeError, is_passing, missing_extra
 from h5press.format.decode import to_rows
 from h5press.format.encode import CellError, encode
+from h5press.format.streams import cut_by_size
 from h5press.format.types import NULL, STR
 from h5press.format.values import number_type
 from h5press.packing.evaluate.steps import column_named, put_column
 from h5press.packing.pieces import Group
 from h5press.recipe import Recipe, suggest
 from h5press.sources.tables.names import find_column
+
+_BYTES_AT_ONCE = 32 << 10  # the encodings of more would not stay in the CPU's cache
 
 
 class Tokenizer:
@@ -60,7 +63,8 @@ class Tokenizer:
             if not isinstance(text, str) and text is not None:
                 raise CellError(row, f"column {name!r} holds a {type(text).__name__}, not text to tokenize")
         self.model.encode_special_tokens = True  # as text; a pickled model forgets this
-        encoded = self.model.encode_batch_fast([text or "" for text in texts])
+        filled, cuts = [text or "" for text in texts], cut_by_size(group.cells[name].lengths(), _BYTES_AT_ONCE)
+        encoded = (found for first, last in cuts for found in self.model.encode_batch_fast(filled[first:last]))
         tokens = [np.array(found.ids + self._end, self._type.dtype) for found in encoded]
         put_column(group, "tokens", encode([None if t is None else ids for t, ids in zip(texts, tokens)]), name)
 
