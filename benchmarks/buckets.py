@@ -170,7 +170,8 @@ def reading(server, case, x, count, peers=PEERS):
     for name in sorted(peers, key=race.median, reverse=True):
         is_best, (_, first, classes, *_) = name == race.best(peers), medians[name]
         facts = f": first batch in {first:.1f} s" + f", {classes:.0f} classes in a batch" * (not is_tokens)
-        yield race.line(name, 2.5 if is_best else None, note=facts)
+        line = race.line(name, 2.5 if is_best else None, note=facts)
+        yield line if first < MOST_SECONDS else line._replace(ratios=[0])  # one batch gives no rate
     yield from (race.line(name, note=", the limit") for name in LIMITS)
     _, first, classes, memory, fetched = medians["h5press"]
     after = fresh(first_batch_after, fresh(resumed, "H5press", is_tokens), "H5press", is_tokens)

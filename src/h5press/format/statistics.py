@@ -1,7 +1,7 @@
 """What `h5press show` prints of a column, gathered while the bytes pass by for their checksums."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,8 @@ from h5press.format.decode import to_rows
 from h5press.format.padded import row_blocks
 from h5press.format.readable import Readable
 from h5press.format.schema import Column
-from h5press.format.types import as_numbers
+from h5press.format.streams import windows
+from h5press.format.types import ENCODED_LEAVES, as_numbers
 from h5press.storage.files import Array
 
 _SAMPLE_SIZE = 5000
@@ -63,6 +64,25 @@ def _histogram(sample: Array) -> dict[str, Any]:
     return {"from": low, "to": high, "counts": np.bincount(positions, minlength=bins).tolist()}
 
 
+def _lengths(pack: Readable, column: Column) -> Iterator[Array]:
+    """Along the last axis, of the rows that are present, and a part at a time."""
+    decoded = pack.decoded_shapes(column.name) if column.type.leaf in ENCODED_LEAVES else None
+    for rows in windows(column.length):
+        shapes, present = pack.outline(column.name, rows)
+        shapes = shapes if decoded is None else decoded[rows.start : rows.stop]
+        lengths = np.full(len(rows), shapes[-1]) if isinstance(shapes, tuple) else shapes[:, -1]
+        yield lengths if present is None else lengths[present]
+
+
+def _summarise_lengths(pack: Readable, column: Column) -> dict[str, Any]:
+    step = max(1, (column.length - column.missing) // _SAMPLE_SIZE) | 1
+    parts = ((part.min(), part.max(), part[::step].copy()) for part in _lengths(pack, column) if len(part))
+    lows, highs, samples = zip(*parts)
+    middle = np.percentile(sample := np.concatenate(samples), [50, 90, 99], method="nearest").tolist()
+    lengths = dict(zip(("min", "p50", "p90", "p99", "max"), [int(min(lows)), *middle, int(max(highs))]))
+    return {"lengths": lengths, "length_histogram": _histogram(sample.astype(np.float64))}
+
+
 def summarise(pack: Readable, column: Column, tallies: Sequence[Tally], classes: list[str] | None) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if tallies:
@@ -72,14 +92,7 @@ def summarise(pack: Readable, column: Column, tallies: Sequence[Tally], classes:
         if len(sample := np.concatenate([part.sample for part in tallies])):
             found["histogram"] = _histogram(sample)
     if column.shape is None and column.missing < column.length:
-        lengths = pack.decoded_shapes(column.name)[:, -1]
-        lengths = lengths[pack.outline(column.name, range(column.length)).present] if column.missing else lengths
-        sample = lengths[:: max(1, len(lengths) // _SAMPLE_SIZE) | 1]
-        middle = np.percentile(sample, [50, 90, 99], method="nearest").tolist()
-        found["lengths"] = dict(
-            zip(("min", "p50", "p90", "p99", "max"), [int(lengths.min()), *middle, int(lengths.max())])
-        )
-        found["length_histogram"] = _histogram(sample.astype(np.float64))
+        found |= _summarise_lengths(pack, column)
     is_split = column.name.strip().casefold() == "split" and column.type.leaf == "str"
     if (classes is not None and column.shape == ()) or is_split:
         counts: Counter[Any] = Counter()
