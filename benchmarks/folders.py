@@ -196,6 +196,8 @@ def other_readers():
 
     def single_rows(path):
         ds = h5press.HDFDataset(path)
+        for row in order[:10_000]:  # opens every shard
+            ds[row]
         return partial(rate, lambda: map(ds.__getitem__, order), lambda _: 1)
 
     def batches(dataset, size, path, *arguments):
