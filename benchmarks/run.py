@@ -9,6 +9,7 @@ as scale.coordinator.
 import argparse
 import contextlib
 import importlib
+import multiprocessing
 import os
 import re
 import sys
@@ -57,6 +58,7 @@ def main():
     parser.add_argument("--write-docs", action="store_true", help="Put the results into docs/performance.md.")
     arguments, results = parser.parse_args(), []
     warnings.simplefilter("ignore")
+    multiprocessing.set_start_method("fork")  # the quickest, for the workers of every contender
     os.environ |= {"LANCE_LOG": "error", "HF_HUB_OFFLINE": "1"}
     for part in arguments.parts:
         module, _, function = part.partition(".")
