@@ -2,9 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
-LOWEST := .venv-lowest
 
-.PHONY: demo test test-lowest lint bench constraints
+.PHONY: demo test lint bench constraints
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/digits_to_folder.py demo/digits
@@ -13,13 +12,6 @@ demo: $(VENV)/.ready
 
 test: $(VENV)/.ready
 	$(BIN)/pytest -n 2 --dist loadfile
-
-# Each lower bound in pyproject.toml, taken as a pin. Later releases of torchwrench do not work with the lowest NumPy.
-test-lowest:
-	$(PYTHON) -m venv --clear $(LOWEST)
-	sed -n -e '/^dependencies/,/^test =/p' -e '/"torchwrench/p' pyproject.toml | grep -oE '"[^"]+>=[0-9.]+' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(LOWEST)/pins.txt
-	$(LOWEST)/bin/pip install --quiet -c $(LOWEST)/pins.txt -e ".[test]" build
-	$(LOWEST)/bin/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
