@@ -41,10 +41,11 @@ class _Relay(BaseHTTPRequestHandler):
 
     def relay(self):
         link, sent = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        link.requests.append((self.command, self.path))
+        path = self.path.partition("?")[0] if "Signature=" in self.path else self.path
+        link.requests.append((self.command, path))
         time.sleep(link.delay)
         self.pace(1, len(sent))
-        fault = link.fault(self.command, self.path)
+        fault = link.fault(self.command, path)
         if isinstance(fault, int):
             body = _SLOW_DOWN.replace(b"SlowDown", b"Internal").replace(b"reduce", b"ignore")
             return self.reply(fault, [("Content-Length", len(body))], [_SLOW_DOWN if fault == 503 else body])

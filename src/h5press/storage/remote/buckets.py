@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 from xxhash import xxh3_64_intdigest
 
@@ -117,7 +118,8 @@ def fetch_whole(url: str, size: int) -> bytes:
     """A range is quicker to ask for. One byte more shows whether the object still has that size."""
     scheme, _, path = url.partition("://")
     with _reaching(url) as store:
-        quick = store.signed.fetch(path, 0, size + 1) if scheme == "s3" and size else None
+        is_plain = scheme == "s3" and quote(path) == path  # not every store takes a signature of an escaped key
+        quick = store.signed.fetch(path, 0, size + 1) if is_plain and size else None
     return quick if quick and len(quick) == size else fetch(url)
 
 
