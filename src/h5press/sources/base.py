@@ -4,7 +4,7 @@ import enum
 import os
 from binascii import hexlify
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,9 +36,14 @@ SKIP = _Skip.SKIP
 """Returned by a transform to drop a row."""
 
 
-def hash_texts(texts: Sequence[str]) -> Array:
+def hash_texts(texts: Sequence[str], seed: int = 0) -> Array:
     encoded = map(str.encode, texts, repeat("utf-8"), repeat("surrogatepass"))
-    return np.fromiter(map(xxh3_64_intdigest, encoded), np.uint64, len(texts))
+    return _hash_each(encoded, len(texts), seed)
+
+
+def _hash_each(items: Iterable[bytes], count: int, seed: int) -> Array:
+    found = map(xxh3_64_intdigest, items, repeat(seed)) if seed else map(xxh3_64_intdigest, items)
+    return np.fromiter(found, np.uint64, count)
 
 
 def hash_numbers(numbers: Array, seed: int = 0, in_hex: bool = False) -> Array:
@@ -47,8 +52,7 @@ def hash_numbers(numbers: Array, seed: int = 0, in_hex: bool = False) -> Array:
     for at in range(0, len(numbers), _HASHED_AT_ONCE):
         data = numbers[at : at + _HASHED_AT_ONCE].astype(">u8").tobytes()
         each = (np.frombuffer(hexlify(data), "V16") if in_hex else np.frombuffer(data, "V8")).tolist()
-        found = map(xxh3_64_intdigest, each, repeat(seed)) if seed else map(xxh3_64_intdigest, each)
-        hashes[at : at + len(each)] = np.fromiter(found, np.uint64, len(each))
+        hashes[at : at + len(each)] = _hash_each(each, len(each), seed)
     return hashes
 
 

@@ -14,7 +14,7 @@ from h5press.format.readable import Readable
 from h5press.packing.evaluate.steps import column_named, put_column
 from h5press.packing.pieces import Group
 from h5press.recipe import Recipe, suggest
-from h5press.sources.base import hash_numbers
+from h5press.sources.base import hash_numbers, hash_texts
 from h5press.sources.split_names import TRAINING
 from h5press.sources.tables.names import find_column
 
@@ -54,8 +54,7 @@ class Dealer:
         if self._column:
             column = column_named(self._column, group, "split_by")
             texts = values_as_typed(group.cells[column], classes.get(column))
-            hashed = (xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"), salt) for text in texts)
-            hashes = np.fromiter(hashed, np.uint64)
+            hashes = hash_texts(texts, salt)
         else:
             assert group.covers.identities is not None
             hashes = np.repeat(hash_numbers(group.covers.identities, salt), group.covers.rows_each())

@@ -92,7 +92,7 @@ class ParsedTable:
             known = known if hashes else {}
         stamps = {path: self._stamp(path, self._store) if are_files else "" for path in self._from_paths}
         unread = {path: File(stamp) for path, stamp in stamps.items() if stamp not in known}
-        with downloaded(unread, self._scratch), _without_collecting(), closing(self._begun(unread)) as begun:
+        with self._reading(unread, self._scratch) as begun:
             for path, stamp in stamps.items():
                 file = known.get(stamp) or self._parse(path, unread[path], next(begun), len(self.paths))
                 self.files[path] = file
@@ -117,6 +117,11 @@ class ParsedTable:
             if is_trusted
             else ""
         )
+
+    @contextmanager
+    def _reading(self, files: dict[str, File], scratch: Path) -> Iterator[Iterator[Iterator[Batch]]]:
+        with downloaded(files, scratch), _without_collecting(), closing(self._begun(files)) as begun:
+            yield begun
 
     def _begun(self, files: dict[str, File]) -> Generator[Iterator[Batch]]:
         """The batches of each. A file of one block has nothing to parse side by side, so several such files are.
@@ -161,7 +166,7 @@ class ParsedTable:
         with _parsing:
             paths = (self.paths[number] for number in numbers if not self.is_read(number))
             unread = {path: File(self.files[path].stamp) for path in dict.fromkeys(paths)}
-            with downloaded(unread, here(self._scratch)), _without_collecting(), closing(self._begun(unread)) as begun:
+            with self._reading(unread, here(self._scratch)) as begun:
                 for (path, file), batches in zip(unread.items(), begun):
                     known, found = self.files[path], self._parse(path, file, batches, self.numbers[path].start)
                     if found.stamp != known.stamp or found.batches != known.batches:
