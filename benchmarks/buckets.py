@@ -127,6 +127,17 @@ def one_rank(folder, is_tokens, rank):
     return sum(map(len, H5press.labels(H5press.loader(url_of(folder), is_tokens))))
 
 
+def only_first_rows(folder, width):
+    """The limit of a first batch: the shards are listed, and a request is sent for the blocks of each row."""
+    began, random = time.perf_counter(), generator()
+    shards = [(url, status.size) for url, status in buckets.list_objects(f"{url_of(folder)}/shards").items()]
+    places = [(url, int(random.integers(size - width))) for url, size in (shards * BATCH)[:BATCH]]
+    with ThreadPoolExecutor(buckets.MOST_CONNECTIONS) as threads:
+        for wanted in ([(url, 0, 1 << 16) for url, _ in shards], [(u, at, at + width + (1 << 16)) for u, at in places]):
+            list(threads.map(buckets.fetch, *zip(*wanted)))
+    return time.perf_counter() - began
+
+
 def cached_epochs(folder, is_tokens):
     """Against the local folder: the first epoch of a process, and later ones."""
     loaders = {"h5press": H5press.loader(url_of(folder), is_tokens), "local": H5press.loader(folder, is_tokens)}
@@ -177,6 +188,8 @@ def reading(server, case, x, count, peers=PEERS):
     after = fresh(first_batch_after, fresh(resumed, "H5press", is_tokens), "H5press", is_tokens)
     yield fact(f"{case}: first batch (target: 1 s), and after a resume (2 s)", f"{first:.2f} s, {after:.2f} s")
     if not is_tokens:
+        bare = statistics.median(fresh(only_first_rows, "H5press", x.nbytes // count) for _ in range(3))
+        yield fact("the limit of that: only the requests for its shards' headers and its rows", f"{bare:.2f} s")
         full = statistics.mean(len(set(generator(n).choice(labels, BATCH, False))) for n in range(200))
         yield Line(f"{case}: classes in a batch", f"{classes:.0f}", "a full shuffle", [float(classes / full)], 0.8)
     remove("cache", "ranks")

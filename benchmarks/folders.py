@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import xxhash
-from harness import Line, Race, fact, files_of, rate, remove, seconds, writing
+from harness import Line, Race, all_memory, fact, files_of, mapped, rate, remove, seconds, writing
 from scale import Generated, in_fresh_process, pack_and_remove
 from workloads import BATCH, LARGE_SIDE, SMALL_SIDE, WORKLOADS, Rows, generator, photo, photo_folder
 
@@ -143,7 +143,6 @@ def shuffled_table(count=500_000):
 
 
 def bare_gather(rows, file_count):
-    os.makedirs("maps", exist_ok=True)
     views = []
     for number, part in enumerate(np.array_split(rows, file_count)):
         np.save(path := f"maps/{file_count}.{number}.npy", part)
@@ -155,6 +154,29 @@ def bare_gather(rows, file_count):
             yield np.stack([views[row] for row in chosen], out=batch)
 
     return partial(rate, batches)
+
+
+def bare_small_rows(columns, part_count):
+    """NumPy alone, on a file for each part."""
+    rows, parts = len(columns["x"]), []
+    size, order = rows // part_count, generator().permutation(rows)[: rows // BATCH * BATCH].reshape(-1, BATCH)
+    for start in range(0, rows, size):
+        path = Path(f"maps/{part_count}.{start}")
+        path.write_bytes(b"".join(column[start : start + size].tobytes() for column in columns.values()))
+        parts.append(mapped(path))
+    owner_of, offset, whole, scattered = np.arange(rows) // size, 0, [], []
+    for width in (column[0].nbytes for column in columns.values()):
+        starts = np.array([part.ctypes.data - 1 + offset - at * size * width for at, part in enumerate(parts)])
+        whole.append(parts[0][offset : (offset := offset + size * width)].view(f"V{width}"))
+        scattered.append((all_memory(width), starts, width))
+
+    def gather(chosen):
+        if len(parts) == 1:
+            return [column.take(chosen) for column in whole]
+        owners = owner_of.take(chosen)
+        return [memory[starts.take(owners) + chosen * width] for memory, starts, width in scattered]
+
+    return partial(rate, lambda: map(gather, order), lambda _: BATCH)
 
 
 def many_shards():
@@ -174,13 +196,13 @@ def many_shards():
             h5press.pack_to_hdf(part, f"packs/{number}.h5").close()
         paths = {"500 shards": "shards", "a glob of 500 packs": "packs/*.h5", "one file": "one.h5"}
         contenders = {name: reading_speed(path) for name, path in paths.items()}
-        if case == "150 KB":
-            contenders |= {"500 maps": bare_gather(columns["x"], 500), "one map": bare_gather(columns["x"], 1)}
+        os.makedirs("maps")
+        bare = partial(bare_gather, columns["x"]) if case == "150 KB" else partial(bare_small_rows, columns)
+        contenders |= {"500 maps": bare(500), "one map": bare(1)}
         race = Race(f"{case} rows", contenders, repeats=9, warm_up=True)
         for name in list(paths)[:2]:
             yield race.line("one file", target, name, f"loader(), {case} rows in {name}")
-        if "one map" in contenders:
-            yield race.line("one map", None, "500 maps", "the limit of that: bare copies from 500 maps")
+        yield race.line("one map", None, "500 maps", "the limit of that: bare copies from 500 maps")
         remove("one.h5", "shards", "packs", "maps")
 
 
@@ -233,6 +255,24 @@ def opening():
     remove("many")
 
 
+def digest_work(values):
+    """What a folder pack's format asks for beyond a file's: a hash and a range of each large cell, or a second
+    reading of the small ones. The seconds that it takes, bare."""
+    spent = 0
+    for name in values[0]:
+        cells = [np.ravel(bytearray(cell.encode()) if isinstance(cell := row[name], str) else cell) for row in values]
+        flat, starts = np.hstack(cells), np.cumsum([0, *map(np.size, cells[:-1])])
+        flat.tofile("column")
+        began = time.perf_counter()
+        if flat.nbytes >= 1024 * len(cells):
+            list(map(xxhash.xxh3_128_digest, cells))
+            np.minimum.reduceat(flat, starts), np.maximum.reduceat(flat, starts)
+        else:
+            xxhash.xxh3_128_digest(np.fromfile("column", flat.dtype))
+        spent += time.perf_counter() - began
+    return spent
+
+
 def packing():
     for workload, make in WORKLOADS.items():
         rows = Rows(make())
@@ -240,7 +280,12 @@ def packing():
         contenders = {
             name: writing(len(rows), path, partial(h5press.pack_to_hdf, rows)) for name, path in outputs.items()
         }
-        yield Race(f"pack {workload} to a folder", contenders, repeats=7).line("one file", 1)
+        extra = min(digest_work(rows.items) for _ in range(3)) / len(rows)
+        race = Race(f"pack {workload} to a folder", contenders, repeats=7)
+        race.speeds["the limit"] = [1 / (1 / speed + extra) for speed in race.speeds["one file"]]
+        yield race.line("one file", 1)
+        if "images" not in workload:
+            yield race.line("the limit")
     remove("train", "train.h5")
     size = in_fresh_process(partial(pack_and_remove, Generated(66_667, 150_000), num_workers=2, shard_size="128MB"))
     yield fact("memory a process, packing 10 GB to a folder (target: 500 MB)", f"{size:.0f} MB")

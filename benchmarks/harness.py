@@ -1,5 +1,7 @@
 """Times contenders in turn, and turns their times into ratios."""
 
+import ctypes
+import mmap
 import os
 import shutil
 import statistics
@@ -7,6 +9,8 @@ import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
+
+import numpy as np
 
 REPEATS = 3
 
@@ -96,6 +100,16 @@ class Race:
 
 def files_of(path):
     return [file for file in Path(path).rglob("*") if file.is_file()] if Path(path).is_dir() else [Path(path)]
+
+
+def mapped(path):
+    with open(path, "rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ, trackfd=False), np.uint8)
+
+
+def all_memory(width):
+    """At index i, the `width` bytes at the address i + 1."""
+    return np.ndarray(1 << 47, f"V{width}", (ctypes.c_ubyte * (1 << 49)).from_address(1), strides=(1,))
 
 
 def sync(path, evict=False):

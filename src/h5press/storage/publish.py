@@ -1,9 +1,11 @@
 """Replaces a file whole or not at all, and keeps the versions that it replaces."""
 
+import ctypes
 import errno
 import io
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -17,6 +19,7 @@ from h5press.storage.files import beside, forget_hdf5_objects, is_being_read, ke
 from h5press.storage.index import Keep, new_name
 
 NO_LINKS = (errno.EPERM, errno.EACCES, errno.ENOTSUP, errno.ENOSYS)
+_SYNC_FILE_RANGE_WRITE = 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -101,6 +104,12 @@ def let_go(path: str) -> None:
     """Starts writing a file out, and frees the memory that caches as much of it as has been written out."""
     with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:  # only a hint, which macOS lacks
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def start_writing_out(descriptor: int) -> None:
+    """So that a later sync has little left to wait for. The pages stay cached."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
 
 
 def make_read_only(path: Path) -> None:

@@ -1,7 +1,7 @@
 """A hash and a range of each large cell, kept in its shard so that an update need not read the cell again."""
 
 import numpy as np
-from xxhash import xxh3_128
+from xxhash import xxh3_128, xxh3_128_digest
 
 from h5press.format.block_hashes import SEGMENT_BYTES
 from h5press.format.readable import Readable
@@ -49,12 +49,15 @@ class CellSummaries:
         self._position += len(values)
         self._done = int(np.searchsorted(self._edges, self._position, "right")) - 1
         cuts = np.clip(self._edges[first : self._done + 2] - (self._position - len(values)), 0, len(values))
-        bounds, hasher, digests = (cuts * values.itemsize).tolist(), self._hasher, list[bytes]()
-        for start, stop in zip(bounds, bounds[1:]):
-            hasher.update(data.data[start:stop])
-            if first + len(digests) < self._done:
-                digests.append(hasher.digest())
-                hasher.reset()
+        bounds = (cuts * values.itemsize).tolist()
+        parts, ended = list(map(data.data.__getitem__, map(slice, bounds, bounds[1:]))), self._done - first
+        digests = list(map(xxh3_128_digest, parts[1:ended]))
+        if ended:  # the first may have begun in an earlier block
+            self._hasher.update(parts[0])
+            digests.insert(0, self._hasher.digest())
+            self._hasher.reset()
+        for begun in parts[ended:]:
+            self._hasher.update(begun)
         self.found["hash"][first : self._done] = np.frombuffer(b"".join(digests), "V16")
         if has_range(self._column) and len(filled := np.flatnonzero(np.diff(cuts))):
             numbers = as_numbers(values, self._column.type.dtype).astype(self.found["low"].dtype, copy=False)

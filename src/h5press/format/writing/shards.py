@@ -24,11 +24,12 @@ from h5press.format.writing.skeleton import Style, Targets, allocate, new_file
 from h5press.storage.files import Array
 from h5press.storage.hashes import BLOCK_BYTES
 from h5press.storage.index import name_under
+from h5press.storage.publish import start_writing_out
 from h5press.storage.remote.buckets import upload
 from h5press.storage.remote.urls import Place
 from h5press.storage.scratch import here
 
-_MOST_HEADERS = 8
+_MOST_HEADERS, _EARLY_BYTES = 8, 1 << 20
 
 
 class Shelf(NamedTuple):
@@ -77,6 +78,8 @@ def write_shard(shelf: Shelf, rows: Readable, style: Style, edges: Sequence[int]
                 cuts = write_blocks(raw.fileno(), target, stretch.start, blocks, chunks)
                 chunks.seek(0)
                 add_cuts(file, chunks, cuts)
+                if style.storage and isinstance(shelf.folder, Path) and stretch.stop - stretch.start > _EARLY_BYTES:
+                    start_writing_out(raw.fileno())
             checksums[name][role], block_hashes[name, role] = hasher.hashes(), block_hasher.numbers()
         others = {}
         if style.storage:
