@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from workloads import BATCH
 
 import h5press
-from h5press.datasets.handover import on_threads
+from h5press.datasets.loading.handover import on_threads
 
 WINDOW = 1024
 

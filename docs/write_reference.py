@@ -7,7 +7,7 @@ from pathlib import Path
 
 import h5press
 from h5press.cli.arguments import build_parser
-from h5press.datasets.loader import Loader
+from h5press.datasets.loading.loader import Loader
 
 
 def options():
@@ -44,7 +44,8 @@ def entry(name, value):
     if name not in ("Recipe", "H5pressError"):
         yield f"```text\n{signature(name, value)}\n```\n"
     yield inspect.getdoc(value)
-    members = {key: member for key, member in vars(value).items() if key[0] != "_"} if inspect.isclass(value) else {}
+    owners = [base for base in getattr(value, "__mro__", ()) if base is value or base.__name__ == "Windowed"]
+    members = {key: member for owner in owners for key, member in vars(owner).items() if key[0] != "_"}
     listed = []
     for key, member in members.items():
         member = getattr(member, "__func__", member)

@@ -145,3 +145,14 @@ def background(command, log, **options):
                 for member in [*psutil.Process(process.pid).children(recursive=True), psutil.Process(process.pid)]:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         member.kill()
+
+
+def needs_model(name):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, "config.json")
+    except Exception:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} cannot be downloaded")

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 
 import h5press
 from h5press import H5pressError, HDFDataset, LazyArray, WindowDataset
-from h5press.datasets.lanes import LaneOrder, Lanes
-from h5press.datasets.order import Steps
+from h5press.datasets.loading.lanes import LaneOrder, Lanes
+from h5press.datasets.loading.steps import Steps
 from h5press.storage.remote import pages
 
 DATA = Path(__file__).parent / "data" / "format-1"
@@ -173,7 +173,7 @@ def test_released_packs_are_read_from_a_bucket(bucket):
 def test_a_state_resumes_on_a_url_or_a_local_copy_without_what_came_before(bucket, monkeypatch):
     data = images(600, 200_000)
     url = uploaded(bucket, data, shard_size="40MB")
-    monkeypatch.setattr(h5press.datasets.lanes, "_MOST_LANES", 8)
+    monkeypatch.setattr(h5press.datasets.loading.lanes, "MOST_LANES", 8)
     loader = HDFDataset(url).select(columns="row").loader(20, True, seed=1)
     batches = iter(loader)
     list(islice(batches, 24))
@@ -192,7 +192,7 @@ def test_any_number_of_ranks_takes_the_same_rows_at_each_step(length, row_bytes,
     whole = order.slice(0, length)
     assert sorted(whole) == list(range(length))
     steps = Steps(start, length, batch, ranks, even=False, drop_last=False)
-    dealt = [list(steps.batches(rank, order)) for rank in range(ranks)]
+    dealt = [[rows for _, rows in steps.batches(rank, order)] for rank in range(ranks)]
     for step in range(len(dealt[0])):
         taken = np.concatenate([own[step] for own in dealt if step < len(own)])
         assert sorted(taken) == sorted(whole[steps.position_after(step) : steps.position_after(step + 1)])
@@ -203,7 +203,9 @@ def test_ranks_own_their_blocks_and_batches_are_mixed(ranks, batch):
     length = 400_000
     order = LaneOrder(length, Lanes.of(length, 3000), [0])
     steps = Steps(0, length, batch, ranks, even=True, drop_last=False)
-    fetched = sum(len(order.widener()(np.concatenate(list(steps.batches(rank, order))))) for rank in range(ranks))
+    fetched = sum(
+        len(order.widener()(np.concatenate([rows for _, rows in steps.batches(rank, order)]))) for rank in range(ranks)
+    )
     assert fetched < 1.15 * length
     classes = [len(set(rows // 800)) for rows in order.slice(0, 256 * 1000).reshape(-1, 256)]
     assert np.mean(classes) > 0.9 * 500 * (1 - (1 - 1 / 500) ** 256)

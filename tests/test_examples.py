@@ -1,13 +1,12 @@
 """The programs in examples/."""
 
-import os
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-from helpers import ROOT, pack
+from helpers import ROOT, needs_model, pack
 
 
 def example(name, *arguments, launcher=()):
@@ -17,17 +16,6 @@ def example(name, *arguments, launcher=()):
 
 def last_numbers(text):
     return list(map(float, re.findall(r"\d+\.\d+", text.splitlines()[-1])))
-
-
-def needs_model(name):
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(name, "config.json")
-    except Exception:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"{name} cannot be downloaded")
 
 
 def test_digits_alone_and_on_two_ranks():
@@ -50,11 +38,17 @@ def test_volume(corpus):
     assert last < 0.8 * first
 
 
-def test_text_to_tokens(corpus):
-    needs_model("openai-community/gpt2")
-    text = example("text_to_tokens.py", corpus / "tables" / "gsm8k_test.jsonl", "question")
-    first, last = last_numbers(text)
-    assert "tokens: uint16 (?)" in text and last < 0.8 * first
+def test_fine_tuning_carries_on(corpus):
+    needs_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    rows = list(map(json.loads, (corpus / "tables" / "gsm8k_test.jsonl").read_text("utf-8").splitlines()))
+    for name, own in (("a", rows[:100]), ("b", rows[100:300])):
+        turns = (
+            [{"role": "user", "content": r["question"]}, {"role": "assistant", "content": r["answer"]}] for r in own
+        )
+        Path(f"{name}.jsonl").write_text("".join(json.dumps({"messages": found}) + "\n" for found in turns))
+    first, second = (example("fine_tune.py", "a.jsonl", "b.jsonl") for _ in range(2))
+    assert "row 0 of" in first and "row 0 of" not in second
+    assert last_numbers(second)[0] < 0.8 * last_numbers(first)[0]
 
 
 def test_embeddings():

@@ -21,7 +21,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from h5press import H5pressError, HDFDataset, WindowDataset
-from h5press.datasets.order import Permutation, Steps
+from h5press.datasets.loading.order import Order, Permutation
+from h5press.datasets.loading.steps import Steps
 
 ROWS = [{"id": row, "tokens": np.arange(1, 2 + row * 7 % 40, dtype=np.uint16)} for row in range(1003)]
 
@@ -123,7 +124,7 @@ def test_steps_cover_the_epoch(start, rows, size, ranks, even, drop_last, listed
     length = start + rows
     listed &= not drop_last
     steps = Steps(start, length, np.unique(np.r_[size:length:size, length]) if listed else size, ranks, even, drop_last)
-    taken = [[batch.tolist() for batch in steps.batches(rank, None)] for rank in range(ranks)]
+    taken = [[batch.tolist() for _, batch in steps.batches(rank, Order())] for rank in range(ranks)]
     flat = sorted(row for batches in taken for batch in batches for row in batch)
     assert all(0 < len(batch) <= size for batches in taken for batch in batches)
     assert not (even or drop_last) or len(set(map(len, taken))) == 1

@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from h5press.api.verify import verify
     from h5press.api.versions import pin, rollback, versions
     from h5press.datasets.frames import Domain, Multi, ReMatcher, Single
+    from h5press.datasets.mixing import mix
     from h5press.datasets.rows import HDFDataset
     from h5press.datasets.tensor_groups import HDF5Handler
+    from h5press.datasets.time_steps import StepDataset
     from h5press.datasets.volumes import LazyH5VolumeDataset
     from h5press.datasets.windows import WindowDataset
     from h5press.dependencies.stateless import stateless
@@ -34,8 +36,10 @@ __all__ = [
     "ReMatcher",
     "Recipe",
     "Single",
+    "StepDataset",
     "WindowDataset",
     "diff",
+    "mix",
     "pack_to_hdf",
     "pin",
     "rollback",
@@ -51,6 +55,8 @@ _HOMES = {
     "api.verify": ["verify"],
     "api.versions": ["pin", "rollback", "versions"],
     "datasets.frames": ["Domain", "Multi", "ReMatcher", "Single"],
+    "datasets.mixing": ["mix"],
+    "datasets.time_steps": ["StepDataset"],
     "datasets.rows": ["HDFDataset"],
     "datasets.tensor_groups": ["HDF5Handler"],
     "datasets.volumes": ["LazyH5VolumeDataset"],

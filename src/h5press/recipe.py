@@ -118,6 +118,9 @@ class Recipe(BaseModel):
     tokenizer: PathText | None = _option("A Hugging Face tokenizer's name or file. Turns text into `tokens`.")
     text_column: str | None = _option("The column to tokenize, if it is not `text` or the only text column.")
     end_token: str | None = _option("A token to add at the end of each text.")
+    chat: str | None = _option(
+        "A column of conversations. The tokenizer's chat template makes them `input_ids` and `labels`."
+    )
     split: dict[str, Annotated[float, Field(gt=0, le=1)] | list[str]] | None = _option(
         "Splits, as name: share of the rows, or name: [values of `split_by`]. The rest is `train`."
     )

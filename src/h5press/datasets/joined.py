@@ -1,15 +1,16 @@
 """Several packs or files of rows as one table."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, cast
 
 from h5press.errors import DataError
 from h5press.format.readable import Direct, Readable
 from h5press.format.runs import Runs, end_to_end, flatten, whole_runs
 from h5press.format.schema import Column, Schema
+from h5press.format.structure import Structure
 from h5press.format.table import Table
 from h5press.format.types import NULL, TypeConflictError, unify
 from h5press.format.values import dumps
@@ -21,12 +22,17 @@ def combined_digest(digests: Sequence[str | None]) -> str | None:
     return hashlib.sha256("".join(map(str, digests)).encode()).hexdigest()
 
 
-def check_alike(tables: Sequence[Table]) -> None:
-    """The same number must mean the same in all of them."""
+def check_alike(tables: Sequence[Table], read: Container[str] | None = None) -> None:
+    """The same number must mean the same in all of them, or in the columns that are `read`."""
+
+    def classes(table: Table) -> dict[str, list[str]]:
+        stored = table.schema.columns
+        return {name: found for name, found in table.classes.items() if not read or name in read or name not in stored}
+
     tokenized = [table for table in tables if table.tokenizer]
     for table in (table for table in tokenized if table.tokenizer != tokenized[0].tokenizer):
         raise DataError(f"{table.path} was made with another tokenizer than {tokenized[0].path}. Pack them with one.")
-    for table in (table for table in tables[1:] if table.classes != tables[0].classes):
+    for table in (table for table in tables[1:] if classes(table) != classes(tables[0])):
         raise DataError(
             f"{table.path} numbers its classes differently from {tables[0].path}. Pack them with one `classes` list."
         )
@@ -39,26 +45,29 @@ def _same(first: Any, other: Any) -> bool:
 
 
 class Joined:
-    def __init__(self, tables: Sequence[Table]) -> None:
+    """With a `structure`, it has only those columns, and the tables may differ in their others."""
+
+    def __init__(self, tables: Sequence[Table], structure: Structure | None = None) -> None:
         self.tables, self.first = tables, tables[0]
-        self.structure = self.first.schema.structure
+        self.structure = structure or self.first.schema.structure
         self.length = sum(table.length for table in tables)
         self.digest = combined_digest([table.digest for table in tables])
-        for table in tables[1:]:
+        for table in () if structure else tables[1:]:
             try:
                 self.structure.check_matches(table.schema.structure)
             except DataError as error:
                 raise DataError(f"{table.path} does not go with {self.first.path}: {error}.") from None
-        check_alike(tables)
+        check_alike(tables, structure.names if structure else None)
         self.rows: Readable = self.first
         if tables[1:]:
             schema = Schema(self.structure, self.length, {name: self._merge(name) for name in self.structure.names})
             self.rows = Runs(*flatten(tables, whole_runs(tables)), schema)
         self.columns, self.read = self.rows.schema.columns, self.rows.read
+        self.decoded_shapes = cache(self.rows.decoded_shapes)
         is_direct = isinstance(self.rows, Direct) and all(isinstance(table, Direct) for table in tables)
         self.direct = cast(Direct, self.rows) if is_direct else None
 
-    @property
+    @cached_property
     def is_remote(self) -> bool:
         return any(table.file.is_remote for table in self.tables)
 

@@ -12,13 +12,17 @@ import numpy as np
 from torch.utils.data import Dataset
 from xxhash import xxh3_64_hexdigest
 
-from h5press.datasets.batches import Batches
 from h5press.datasets.casting import CASTS, Cast
-from h5press.datasets.content import Content
-from h5press.datasets.fetching import Remote
 from h5press.datasets.joined import Joined
-from h5press.datasets.loader import Loader, has_own_items, refuse_own_items
-from h5press.datasets.requests import BatchRequest
+from h5press.datasets.loading.batches import Batches
+from h5press.datasets.loading.content import Content
+from h5press.datasets.loading.cropping import has_large_rows
+from h5press.datasets.loading.grouping import Grouping
+from h5press.datasets.loading.loader import Feed, Loader, has_own_items, refuse_own_items
+from h5press.datasets.loading.ordering import Part
+from h5press.datasets.loading.requests import BatchRequest
+from h5press.datasets.loading.weighing import balancing, weights_in
+from h5press.datasets.statistics import Stats, column_stats
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.torchwrench import TorchwrenchMembers
 from h5press.datasets.view import View, ViewOptions
@@ -28,6 +32,9 @@ from h5press.format.folder.history import remove_folder_pack
 from h5press.format.foreign import ForeignTable
 from h5press.format.opening import open_table
 from h5press.format.readable import Rows
+from h5press.format.readable import positions as as_array
+from h5press.format.structure import Structure
+from h5press.format.types import ENCODED_LEAVES
 from h5press.sources.base import Source
 from h5press.sources.packs import StoredRows
 from h5press.storage.files import Array, FileRef, StrPath, shared_ref
@@ -46,13 +53,16 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     `path` may be a file, a folder pack, a list of them or a glob, and may name a group, as in `data.h5/train`.
     `transform` is a function of a row, or a dict of functions by column. `split` keeps the rows with that value in the
     column `split`.
-    `as_tuple` names the columns to give as a tuple, and `decode="pil"` gives images as PIL images. `version` is the
-    digest of a kept version, or its first characters, or a list with one for each file; `FILE@DIGEST` says the same.
+    `as_tuple` names the columns to give as a tuple. `decode="pil"` gives images as PIL images, and `decode="bytes"`
+    gives images and audio as the bytes of their files. `version` is the digest of a kept version, or its first
+    characters, or a list with one for each file; `FILE@DIGEST` says the same.
     The dataset stays on the version that it opened.
     """
 
     summary: Any = None
     """What the run did, on the dataset that `pack_to_hdf` returns."""
+    _mixed: tuple[Structure, list[Part]] | None = None
+    """The columns and the parts, where this is the dataset behind a mix."""
 
     def __init__(
         self,
@@ -64,12 +74,12 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         *,
         split: str | Iterable[str] | None = None,
         as_tuple: Sequence[str] | None = None,
-        decode: Literal["tensor", "pil"] = "tensor",
+        decode: Literal["tensor", "pil", "bytes"] = "tensor",
         version: Versions = None,
         return_added_columns: bool = False,
     ) -> None:
-        if cast not in CASTS or decode not in ("tensor", "pil"):
-            raise RecipeError(f"`cast` is one of {', '.join(CASTS)}, and `decode` is tensor or pil.")
+        if cast not in CASTS or decode not in ("tensor", "pil", "bytes"):
+            raise RecipeError(f"`cast` is one of {', '.join(CASTS)}, and `decode` is tensor, pil or bytes.")
         files = [split_path(found, may_name_column=False) for found in expand_paths(path)]
         if not files:
             raise RecipeError("HDFDataset needs at least one file.")
@@ -82,6 +92,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         self._closed = False
         for table in self._view.joined.tables if any(ref.is_remote for ref in self._held) else ():
             check_unless_hashed(table)
+        if decode == "bytes" and not any(c.type.leaf in ENCODED_LEAVES for c in self._view.joined.columns.values()):
+            raise RecipeError(f'{self.path} keeps no image or audio files, so decode="bytes" has none to give.')
         if split is not None:
             self._rows = self._view.rows_of_split(_names(split))
         if open_hdf:
@@ -91,9 +103,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     def _view(self) -> View:
         if self._closed:
             raise FileError(f"{self.path} has been closed. Call open() to read it again.")
-        return View(
-            Joined([open_table(shared_ref(path, identity), key) for path, identity, key in self._files]), self._options
-        )
+        tables = [open_table(shared_ref(path, identity), key) for path, identity, key in self._files]
+        return View(Joined(tables, self._mixed and self._mixed[0]), self._options)
 
     @cached_property
     def _batches(self) -> Batches:
@@ -231,7 +242,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         """
         view, columns = self._view, None
         if type(index) is BatchRequest:
-            read = partial(self._batches.batch, self._through_selection(index.rows), index.pad, index.as_list)
+            read = partial(self._batches.batch, index, np.asarray(self._through_selection(index.rows)))
             return index.answer(self.transform, read)
         if isinstance(index, str) or (isinstance(index, list | tuple) and index and isinstance(index[0], str)):
             index, columns = slice(None), index
@@ -297,6 +308,13 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             raise RecipeError(f"None of these columns of {self.path} is plain numbers or text, so there is no table.")
         return to_table(joined.rows, filter(is_plain, columns), self._stored_rows(range(len(self))))
 
+    def stats(self, column: str, axis: int | None = None) -> Stats:
+        """The `mean`, `std`, `min` and `max` of a column in the selected rows, in float64, before any transform.
+
+        With `axis`, they are arrays with a value for each index along that axis of a row, such as each channel.
+        """
+        return column_stats(self._view, column, self._stored_rows(range(len(self))), axis)
+
     def loader(
         self,
         batch_size: int | None = None,
@@ -305,37 +323,67 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         pad: Mapping[str, float] | None = None,
         bucket: str | None = None,
         max_tokens: int | None = None,
+        packed: bool = False,
+        crop: Mapping[str, int] | None = None,
+        weights: Any = None,
+        balance: str | None = None,
         **options: Any,
     ) -> Loader:
         """A DataLoader on the fastest path. Numbers come as tensors, and other values as lists.
 
         Varying shapes are padded, and come with `column_lengths`. The padding is `pad[column]`, else -100 for
         integers named `labels`, else zero. `bucket` names a column by whose length rows are grouped, and `max_tokens`
-        sizes each batch to that many padded values. The other options are those of `Loader`.
+        sizes each batch to that many padded values. With `packed`, rows lie end to end instead. `crop` gives a stretch
+        of each row, as in `{"audio": 48000}`. `weights` is an array or a column, and `balance` names a column whose
+        classes are drawn equally often. The other options are those of `Loader`.
         """
-        for table in self._view.joined.tables:
-            check_unless_hashed(table)
-        batches, lengths = self._batches, None
-        batches.check_pad(pad or {})
-        if bucket is not None or max_tokens is not None:
-            lengths = batches.lengths(bucket)
-            lengths = lengths if self._rows is None else lengths[np.asarray(self._rows, np.int64)]
-        tables = self._view.joined.tables
-        arrays = (
-            array for table in tables if isinstance(table, ForeignTable) for array in table.arrays.readable.values()
-        )
-        borrowed = [path for array in arrays for path in array.files]
-        groups = ("/" + (key or "").strip("/") for _, _, key in self._files)
-        content = Content([table.file for table in tables], [table.digest for table in tables], groups, borrowed)
-        selection = "" if self._rows is None else xxh3_64_hexdigest(np.asarray(self._rows, np.int64).data)
         refuse_own_items(self, HDFDataset)
-        options |= {"pad": pad, "lengths": lengths, "max_tokens": max_tokens}
-        only_copies = bool(options.get("num_workers")) and batches.only_copies
-        remote = Remote(self._view.joined.row_bytes, self._fetch) if self._view.joined.is_remote else None
-        return Loader(self, content, selection, batch_size, shuffle, only_copies=only_copies, remote=remote, **options)
+        if packed and (not max_tokens or batch_size or pad):
+            raise RecipeError(
+                "packed=True fills batches of `max_tokens`, so it needs that, and no `batch_size` or `pad`."
+            )
+        if balance is not None and weights is not None:
+            raise RecipeError("`balance` sets the weights, so it cannot go with `weights`.")
+        if crop is not None and not isinstance(crop, Mapping):
+            raise RecipeError('`crop` names its columns, as in crop={"audio": 48000}.')
+        view, batches, grouping = self._view, self._batches, None
+        for table in view.joined.tables:
+            check_unless_hashed(table)
+        measured = batches.tokens(bucket) if packed else bucket
+        collation = batches.collation(pad or {}, crop or {}, shuffle, measured if packed else None, max_tokens)
+        parts, rows = self._mixed[1] if self._mixed else [self._part()], self._stored_rows(range(len(self)))
+        if bucket is not None or max_tokens is not None:
+            lengths = batches.lengths(measured, collation.cuts)
+            grouping = Grouping(lengths if self._rows is None else lengths[as_array(rows)], max_tokens, packed)
+        if balance is not None:
+            weights = balancing(view, balance, rows, [part.length for part in parts])
+        elif isinstance(weights, str):
+            weights = weights_in(view, weights, rows)
+        whole = [n for n in view.stored_names if n not in collation.cuts or not has_large_rows(view.column(n))]
+        feed = Feed(
+            self._content(),
+            "" if self._rows is None else xxh3_64_hexdigest(as_array(rows).astype(np.int64).data),
+            parts,
+            collation,
+            grouping,
+            fetch=partial(self._fetch, whole) if view.joined.is_remote else None,
+            only_copies=bool(options.get("num_workers")) and batches.only_copies,
+            exact=bool(self._options.as_tuple) and not packed,
+        )
+        return Loader(self, feed, batch_size, shuffle, weights=weights, **options)
 
-    def _fetch(self, positions: Array) -> list[Arrival]:
-        return self._view.fetch(np.asarray(self._through_selection(positions)))
+    def _part(self, share: float | None = None) -> Part:
+        return Part(len(self), self._view.joined.row_bytes if self._view.joined.is_remote else None, share)
+
+    def _content(self) -> Content:
+        tables = self._view.joined.tables
+        foreign = (table for table in tables if isinstance(table, ForeignTable))
+        borrowed = [path for table in foreign for array in table.arrays.readable.values() for path in array.files]
+        groups = ("/" + (key or "").strip("/") for _, _, key in self._files)
+        return Content([table.file for table in tables], [table.digest for table in tables], groups, borrowed)
+
+    def _fetch(self, names: Sequence[str], wanted: Array) -> list[Arrival]:
+        return self._view.joined.runs.fetch(names, np.asarray(self._through_selection(wanted)))
 
     def as_source(self) -> Source | None:
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""

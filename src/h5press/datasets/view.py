@@ -1,6 +1,7 @@
 """How stored cells become the items that a dataset gives: selection, padding, casts and transforms."""
 
 import weakref
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ import torch
 
 from h5press.datasets.casting import Cast, cast_column
 from h5press.datasets.joined import Joined
+from h5press.datasets.transforms import ByPart, Transform, is_image, of_items
 from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.decode import to_pil, to_rows
@@ -22,16 +24,17 @@ from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
 from h5press.format.table import Pack
-from h5press.format.types import ValueType
+from h5press.format.types import BYTES, ENCODED_LEAVES, ValueType
 from h5press.recipe import suggest
 from h5press.sources.tables.names import find_column
 from h5press.storage.files import Array
-from h5press.storage.remote.pages import Arrival
+
+type Read = Callable[[Sequence[str], Rows], list[Cells]]
 
 
 class ViewOptions(NamedTuple):
     columns: tuple[str, ...] | None = None
-    transform: Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None = None
+    transform: Transform | ByPart = None
     cast: Cast = "none"
     keep_padding: tuple[str, ...] = ()
     as_tuple: Sequence[str] | None = None
@@ -48,9 +51,7 @@ class View:
 
     def __init__(self, joined: Joined, options: ViewOptions) -> None:
         self.joined, self.options = joined, options
-        by_column = isinstance(options.transform, Mapping)
         self.column_transforms: Mapping[str, Any] = options.transform if isinstance(options.transform, Mapping) else {}
-        self.row_transform: Any = None if by_column else options.transform
         varying = [name for name, column in joined.columns.items() if column.shape is None and column.type.is_number]
         suffix = joined.first.attrs.get("shape_suffix", "__shape") if options.added_columns else "__shape"
         self._shapes_of = {name + suffix: name for name in varying if options.added_columns}
@@ -64,17 +65,30 @@ class View:
             self.structure = Structure.flat(self.names, "tuple" if "tuple" in joined.structure.kind else "dict")
         for name in (*self.names, *options.keep_padding, *self.column_transforms):
             self.column(name)
+        self._row_transforms = self._of_items(options.transform)
+        self.has_row_transform = bool(self._row_transforms)
         self._measured: dict[str, tuple[int, ...]] = {}
         self._is_derived = bool(options.keep_padding) or any(name not in joined.columns for name in self.names)
         self.direct = None if self._is_derived else joined.direct
-        self._gives_stored_values = options.cast == "none" and options.decode != "pil" and not self.column_transforms
+        self._gives_stored_values = options.cast == "none" and options.decode == "tensor" and not self.column_transforms
         self._short_cuts: weakref.WeakKeyDictionary[Any, dict[Any, list[Any]]] = weakref.WeakKeyDictionary()
         self.is_plain = not (self._is_derived or options.transform or options.decode == "pil")
+
+    def _of_items(self, transform: Transform | ByPart) -> list[Callable[[Any], Any]]:
+        if transform is None or isinstance(transform, Mapping):
+            return []
+        given = transform.transforms if isinstance(transform, ByPart) else [transform]
+        return [of_items(found, self.structure, list(map(self.column, self.names))) for found in given]
+
+    def _transformed(self, items: list[Any], rows: Rows) -> list[Any]:
+        if not isinstance(by_part := self.options.transform, ByPart):
+            return list(map(self._row_transforms[0], items)) if self._row_transforms else items
+        return [self._row_transforms[bisect_right(by_part.ends, row)](item) for row, item in zip(rows, items)]
 
     def column(self, name: str) -> Column:
         columns = self.joined.columns
         if name in columns:
-            return columns[name]
+            return replace(columns[name], type=BYTES) if self._gives_files(columns[name].type) else columns[name]
         owner = self._shapes_of.get(name) or self.lengths_of.get(name)
         if owner is None:
             raise UnknownColumnError(
@@ -83,6 +97,9 @@ class View:
         shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)
         value_type = ValueType("array" if shape else "scalar", "int64", len(shape))
         return replace(columns[owner], name=name, type=value_type, shape=shape, max_shape=shape, missing=0)
+
+    def _gives_files(self, value_type: ValueType) -> bool:
+        return self.options.decode == "bytes" and value_type.leaf in ENCODED_LEAVES
 
     @cached_property
     def largest_row(self) -> int:
@@ -97,16 +114,22 @@ class View:
     def _owner(self, name: str) -> str:
         return name if name in self.joined.columns else self._shapes_of.get(name) or self.lengths_of[name]
 
-    def fetch(self, rows: Array) -> list[Arrival]:
-        return self.joined.runs.fetch(list(dict.fromkeys(map(self._owner, self.names))), rows)
+    @property
+    def stored_names(self) -> list[str]:
+        """The columns that are read for an item."""
+        return list(dict.fromkeys(map(self._owner, self.names)))
 
-    def _cells(self, names: Sequence[str], rows: Rows) -> list[Cells]:
+    def cells(self, names: Sequence[str], rows: Rows, read: Read | None = None) -> list[Cells]:
+        """`read` stands in for reading whole cells."""
+        read = read or self.joined.read
         if not self._is_derived and all(map(self.joined.columns.__contains__, names)):
-            return self.joined.read(names, rows)
-        owners = list(map(self._owner, names))
-        unique = list(dict.fromkeys(owners))
-        stored = dict(zip(unique, self.joined.read(unique, rows)))
-        return [self._derive(name, owner, stored[owner]) for name, owner in zip(names, owners)]
+            found = read(names, rows)
+        else:
+            owners = list(map(self._owner, names))
+            unique = list(dict.fromkeys(owners))
+            stored = dict(zip(unique, read(unique, rows)))
+            found = [self._derive(name, owner, stored[owner]) for name, owner in zip(names, owners)]
+        return [replace(cells, type=BYTES) if self._gives_files(cells.type) else cells for cells in found]
 
     def _derive(self, name: str, owner: str, cells: Cells) -> Cells:
         column = self.column(name)
@@ -127,11 +150,11 @@ class View:
             )
         return self._measured[name]
 
-    def _values(self, names: Sequence[str], rows: Rows, stacked: bool) -> list[Any]:
+    def _values(self, names: Sequence[str], rows: Rows, stacked: bool, read: Read | None = None) -> list[Any]:
         options, found = self.options, []
-        for name, cells in zip(names, self._cells(names, rows)):
+        for name, cells in zip(names, self.cells(names, rows, read)):
             transform = self.column_transforms.get(name)
-            if options.decode == "pil" and _is_image(cells.type):
+            if options.decode == "pil" and is_image(self.column(name)):
                 values = to_pil(cells)
             elif stacked and not transform:
                 column = self.column(name)
@@ -148,9 +171,10 @@ class View:
     def stored(self, name: str, rows: Rows) -> list[Any]:
         return to_rows(self.joined.read([name], rows)[0])
 
-    def items(self, rows: Rows) -> list[Any]:
-        items = self.structure.build_rows(self._values(self.names, rows, False), len(rows))
-        return items if self.row_transform is None else list(map(self.row_transform, items))
+    def items(self, rows: Rows, read: Read | None = None) -> list[Any]:
+        return self._transformed(
+            self.structure.build_rows(self._values(self.names, rows, False, read), len(rows)), rows
+        )
 
     def short_cuts(self, make: Callable[[Any, Column], Any], table: Direct) -> list[Any]:
         """What `make` gives for each column. It lasts as long as the open file, which is checked on every call."""
@@ -171,10 +195,10 @@ class View:
             pack.file.check()
         else:
             item = structure.build([values[0] for values in self._values(names, range(row, row + 1), False)])
-        return item if self.row_transform is None or columns is not None else self.row_transform(item)
+        return self._transformed([item], range(row, row + 1))[0] if self.has_row_transform and columns is None else item
 
     def columns(self, rows: Rows, columns: Any) -> Any:
-        if columns is None and self.row_transform is not None and len(rows):
+        if columns is None and self.has_row_transform and len(rows):
             items = self.items(rows)
             structure = Structure.of(items[0])
             return structure.build([_stack(list(values)) for values in zip(*map(structure.flatten, items))])
@@ -210,14 +234,10 @@ class View:
         return np.flatnonzero(np.concatenate(matches))
 
     def equals(self, rows: Rows, other: View, other_rows: Rows) -> bool:
-        pairs = zip(self._cells(self.names, rows), other._cells(self.names, other_rows))
+        pairs = zip(self.cells(self.names, rows), other.cells(self.names, other_rows))
         return all(
             a.equals(b) and (a.type.leaf == b.type.leaf or (a.type.is_number and b.type.is_number)) for a, b in pairs
         )
-
-
-def _is_image(value_type: ValueType) -> bool:
-    return value_type.leaf == "image" or value_type[:3] in (("tensor", "uint8", 3), ("tensor", "uint16", 3))
 
 
 def _stack(values: list[Any]) -> Any:

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, default_collate
 
-from h5press.datasets.content import Content
 from h5press.datasets.epochs import Epochs
-from h5press.datasets.loader import Loader
-from h5press.datasets.requests import BatchRequest
+from h5press.datasets.loading.content import Content
+from h5press.datasets.loading.loader import Feed, Loader
+from h5press.datasets.loading.ordering import Part
+from h5press.datasets.loading.requests import BatchRequest
 from h5press.datasets.torch_internals import is_in_a_loader
 from h5press.datasets.volume_arrays import Paths, Volume, find_channel_axis, paired
 from h5press.errors import DataError, RecipeError
@@ -115,8 +116,8 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         """It deals the crops to the ranks, and can resume. The options are those of `Loader`."""
         selection = f"{self.mode}: {self.patch_size}"
         options = {"seed": self.seed, **options, "collate_fn": options.get("collate_fn") or default_collate}
-        even = self.mode == "train"
-        return _CropLoader(_Batched(self), self._content, selection, batch_size, shuffle, even=even, **options)
+        feed = Feed(self._content, selection, [Part(len(self))], even=self.mode == "train")
+        return _CropLoader(_Batched(self), feed, batch_size, shuffle, **options)
 
     def __len__(self) -> int:
         return self.iter_num if self.mode == "train" else int(self._grid_ends[-1])
@@ -178,8 +179,8 @@ class _Batched(Dataset[Any]):
         if type(index) is not BatchRequest:
             return self.crops[index]
         indices = list(map(_Drawn, index.rows.tolist()))
-        for drawn in indices:
-            drawn.draw = [index.seed, index.epoch, int(drawn)]
+        for drawn, position in zip(indices, index.positions):
+            drawn.draw = [index.seed, index.epoch, int(position)]
         return index.answer(self.crops.transforms or self.crops, lambda: [self.crops[drawn] for drawn in indices])
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
@@ -28,9 +28,10 @@ class _Stream(soundfile.SoundFile):  # type: ignore[misc]
 
 
 @contextmanager
-def _opened(file: bytes | str, reader: Any = _Stream) -> Iterator[Any]:
+def _opened(file: bytes | str | BinaryIO, reader: Any = _Stream) -> Iterator[Any]:
     try:
-        with reader(io.BytesIO(file) if isinstance(file, bytes) else os.fsencode(file)) as stream:
+        given = io.BytesIO(file) if isinstance(file, bytes) else os.fsencode(file) if isinstance(file, str) else file
+        with reader(given) as stream:
             yield stream
     except soundfile.LibsndfileError as error:
         raise DataError(f"the audio cannot be decoded: {error.error_string if file else 'the file is empty'}") from None
@@ -115,10 +116,26 @@ def _decoded_recording(data: bytes) -> tuple[Array, int]:
     return _decoded(data)
 
 
+def _seeks_exactly(stream: Any) -> bool:
+    return bool(stream.subtype.startswith(("PCM", "FLOAT")) and stream.frames < _UNKNOWN_FRAMES)
+
+
+def decode_frames(file: BinaryIO, wanted: range, length: int) -> Array:
+    """Part of `decode_audio`, whose result has `length` frames. A lossy file is decoded whole."""
+    with suppress(DataError), _opened(file, soundfile.SoundFile) as stream:
+        if _seeks_exactly(stream) and stream.frames == length:
+            stream.seek(wanted.start)
+            frames: Array = stream.read(len(wanted), "float32", always_2d=True)
+            if len(frames) == len(wanted):
+                return frames.T
+    file.seek(0)
+    return decode_audio(file.read())[0][:, wanted.start : wanted.stop]
+
+
 def seek_stretch(path: str, stretch: Stretch, sample_rate: int | None, mono: bool) -> tuple[Array, int] | None:
     """Reads nothing else. None unless the format finds a sample exactly, and the file has all of the stretch."""
     with suppress(DataError), _opened(path, soundfile.SoundFile) as stream:
-        if stream.subtype.startswith(("PCM", "FLOAT")) and stretch.duration and stream.frames < _UNKNOWN_FRAMES:
+        if _seeks_exactly(stream) and stretch.duration:
             wanted = stretch.frames(stream.samplerate, stream.frames)
             _check_size(wanted.stop - wanted.start, stream.channels)
             stream.seek(wanted.start)

@@ -12,6 +12,8 @@ from h5press.format.types import BLOB_LEAVES, ENCODED_LEAVES, as_numbers
 from h5press.format.values import as_tensor, from_bytes, from_typed
 from h5press.storage.threads import spread
 
+_THREADED_BYTES = 4096  # smaller images decode in less time than handing over the GIL takes
+
 
 def to_rows(cells: Cells) -> list[Any]:
     """Each row's value, as it went in."""
@@ -41,8 +43,7 @@ def _from_blobs(cells: Cells) -> list[Any]:
             return [data.decode("utf-8", "surrogatepass") for data in cells.blobs()]
         bounds = cells.offsets().tolist()  # ASCII: positions in bytes are positions in the text
         return [text[start:stop] for start, stop in zip(bounds, bounds[1:])]
-    # Small images decode in less time than handing over the GIL takes.
-    slow = cells.type.leaf in ENCODED_LEAVES and len(cells.values) > 4096 * cells.count
+    slow = cells.type.leaf in ENCODED_LEAVES and len(cells.values) > _THREADED_BYTES * cells.count
     return spread(partial(from_bytes, cells.type), cells.blobs(), slow)
 
 
@@ -61,6 +62,9 @@ def to_column(cells: Cells, stacked: bool) -> Any:
 
 def to_pil(cells: Cells) -> list[Any]:
     """Images, encoded or as (C, H, W) numbers, as PIL images."""
-    from h5press.format.images import as_pil
+    from h5press.format.images import as_pil, kept_as_pil
 
+    if cells.type.leaf == "image":
+        is_slow = len(cells.values) > _THREADED_BYTES * cells.count
+        return spread(lambda data: kept_as_pil(data, cells.type.mode) if data else None, cells.blobs(), is_slow)
     return [None if image is None else as_pil(np.asarray(image)) for image in to_rows(cells)]

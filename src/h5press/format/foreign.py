@@ -112,6 +112,26 @@ class ForeignTable(Table):
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         return [self._read(self.schema.columns[name], self._keys[name], rows) for name in names]
 
+    def place_of(self, name: str, row: int) -> tuple[StoredArray, int] | None:
+        shape, array = self.schema.columns[name].shape, self._arrays[self._keys[name]]
+        return (array, row * math.prod(shape)) if shape == array.shape[1:] else None
+
+    def is_compound(self, name: str) -> bool:
+        array = self._arrays.readable.get(self._keys[name])
+        return array is not None and bool(array.dtype.names) and name not in self.shape_columns
+
+    def fields(self, name: str, rows: Rows) -> dict[str, Any]:
+        """Of a compound column. Numbers come as one array for each field, and anything else as a list."""
+
+        def split(block: Array) -> Any:
+            if block.dtype.names:
+                return {field: split(block[field]) for field in block.dtype.names}
+            if block.dtype.kind in "biufc":
+                return np.array(block, block.dtype.newbyteorder("="))
+            return [self._plain(value, False) for value in block]
+
+        return dict(split(self._block(self._keys[name], rows)))
+
     def _block(self, key: str, rows: Rows) -> Array:
         array = self._arrays[key]
         block = array[rows.start : rows.stop] if isinstance(rows, range) else array.read(lambda found: found.take(rows))

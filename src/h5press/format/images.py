@@ -4,7 +4,7 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -297,6 +297,20 @@ def upright(pixels: Array, turn: int) -> Array:
     if turn >= 5:
         channels = channels.transpose(0, 2, 1)
     return channels[:, :: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1].copy()
+
+
+def kept_as_pil(data: bytes, tag: str) -> Image.Image:
+    """The pixels of `decode_kept`. A plain JPEG is left to Pillow, which saves copying it from an array."""
+    if (
+        tag == "RGB"
+        and data[:2] == b"\xff\xd8"
+        and (head := _jpeg_head(data))
+        and (head[0][::3], head[1]) == ((8, 3), 1)
+    ):
+        with opened(data) as image:
+            image.load()
+            return cast(Image.Image, image)
+    return as_pil(decode_kept(data, tag))
 
 
 def as_pil(channels: Array) -> Image.Image:

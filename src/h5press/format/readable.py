@@ -12,6 +12,7 @@ from h5press.format.cells import Cells, Profile
 from h5press.format.schema import Column, Schema
 from h5press.format.structure import Structure
 from h5press.format.types import ENCODED_LEAVES
+from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array
 
 Rows = range | Array
@@ -57,6 +58,10 @@ class Readable:
             return Outline(column.shape)
         (cells,) = self.read([name], rows)
         return Outline(cells.shapes, cells.present)
+
+    def place_of(self, name: str, row: int) -> tuple[StoredArray, int] | None:
+        """The dataset that has a row's values as they are read, and the element at which they start."""
+        return None
 
     def profile(self, name: str, rows: Rows) -> Profile:
         return Profile.of(self.schema.columns[name].type, len(rows), *self.outline(name, rows))

@@ -13,11 +13,12 @@ from h5press.format.gather import Gatherer, Located
 from h5press.format.readable import Direct, Outline, Readable, Rows, positions
 from h5press.format.schema import Column, Schema
 from h5press.format.table import Pack
+from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array, pool_capacity
 from h5press.storage.hashes import expand
 from h5press.storage.maps import JoinedMap
 from h5press.storage.memory import Memory, shared_map
-from h5press.storage.remote.pages import Arrival
+from h5press.storage.remote.pages import Arrival, arrived
 from h5press.storage.threads import overlap, spread
 
 _LOOKUP_BITS = 18
@@ -109,6 +110,10 @@ class Runs(Direct):
         run = self.edges.searchsorted(row, "right") - 1
         return self.parts[self._owners.item(run)], row + self._shifts.item(run)
 
+    def place_of(self, name: str, row: int) -> tuple[StoredArray, int] | None:
+        part, local = self.holder(row)
+        return part.place_of(name, local) if part.schema.columns[name].type == self.schema.columns[name].type else None
+
     def check(self) -> Runs:
         return self
 
@@ -147,6 +152,7 @@ class Runs(Direct):
         arrivals += [arrival for gatherer in gatherers for arrival in gatherer.request_values(located)]
         for name in (name for name, gatherer in found.items() if gatherer is None):
             self._read_parts(self.schema.columns[name], rows)
+            arrivals.append(arrived())
         return arrivals
 
     def taker(self, column: Column) -> Callable[[Located], Array]:

@@ -193,6 +193,10 @@ class Pack(Table, Direct):
             raise self.damaged(column, "its offsets are out of order")
         return offsets
 
+    def place_of(self, name: str, row: int) -> tuple[StoredArray, int]:
+        column = self.schema.columns[name]
+        return self.array(column, "values"), self._index_range(self.file.check(), column, range(row, row + 1))[0]
+
     def column_record(self, kind: str, name: str) -> bytes | None:
         return read_record(self.file, f"{kind}.{list(self.schema.columns).index(name)}") if self.manifest else None
 

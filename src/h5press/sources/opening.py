@@ -218,7 +218,8 @@ def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
             "tables, array files and packs",
             (is_table or source.kind in ("arrays", "hdf5")) and not recipe.arrays,
         ),
-        "text_column end_token": ("`tokenizer`", bool(recipe.tokenizer)),
+        "chat": ("`tokenizer`", bool(recipe.tokenizer)),
+        "text_column end_token": ("`tokenizer` on plain text", bool(recipe.tokenizer and not recipe.chat)),
         "split_by": ("`split`", bool(recipe.split)),
         "source": ("a recipe without `arrays`", not recipe.arrays),
     }

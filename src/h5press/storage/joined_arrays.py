@@ -14,11 +14,21 @@ from h5press.storage.remote.pages import Arrival, pages
 from h5press.storage.threads import overlap
 
 
+def _common(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
+    """NumPy would make floats of signed and unsigned integers."""
+    return (
+        np.dtype(np.int64)
+        if len(dtypes) != 1 and all(dtype.kind in "biu" for dtype in dtypes)
+        else np.result_type(*dtypes)
+    )
+
+
 class JoinedArrays:
     """`owners` are positions among the arrays, and `starts` count elements from the start of each."""
 
     def __init__(self, arrays: Sequence[StoredArray]) -> None:
         self._arrays = arrays
+        self.dtype = _common({array.dtype.newbyteorder("=") for array in arrays})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return JoinedArrays, (self._arrays,)
@@ -53,7 +63,7 @@ class JoinedArrays:
         if len(self._arrays) == 1:
             return self._arrays[0].read(lambda reader: reader.windows(starts, size))
         if self._mapped is None:
-            found = np.empty((len(starts), size), np.int64)
+            found = np.empty((len(starts), size), self.dtype)
             for owner in np.unique(owners).tolist():
                 own = owners == owner
                 found[own] = JoinedArrays([self._arrays[owner]]).windows(owners[own], starts[own], size)

@@ -189,6 +189,7 @@ class SplitGuard:
         recipe = self._job.recipe
         if column is not None:
             name = recipe.text_column or "text" if column == "tokens" and recipe.tokenizer else column
+            name = recipe.chat if recipe.chat and column in ("input_ids", "labels") else name
             own = getattr(self._job.source, "column_names", None)
             option = "key" if own and name in ("", *own) else "split_by"
             lead = "Rows with no key are split by their content. To deal them once more, and then hold them, "

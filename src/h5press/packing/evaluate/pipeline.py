@@ -25,6 +25,7 @@ from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.packing.evaluate import steps
 from h5press.packing.evaluate.batching import Batcher
+from h5press.packing.evaluate.chat import Chat
 from h5press.packing.evaluate.splits import Dealer
 from h5press.packing.evaluate.tokenizing import Tokenizer
 from h5press.packing.pieces import Group
@@ -72,7 +73,8 @@ class Pipeline:
         )
         self.user_steps = [step for step in (self.transform, self.batch_transform) if step]
         steps.share_arguments(recipe.transform_args or {}, self.user_steps)
-        self.tokenizer = Tokenizer(recipe.tokenizer, recipe) if recipe.tokenizer else None
+        self.tokenizer = (Chat if recipe.chat else Tokenizer)(recipe.tokenizer, recipe) if recipe.tokenizer else None
+        self.chat = self.tokenizer if isinstance(self.tokenizer, Chat) else None
         self.dtypes = {name: steps.dtype_name(dtype) for name, dtype in (recipe.dtypes or {}).items()}
         self._dealer = Dealer(recipe)
         self._batcher = Batcher(recipe.batch_size, recipe.split_by if recipe.split else None)
@@ -142,7 +144,7 @@ class Pipeline:
         """Everything after the row transform."""
         covers, recipe = group.covers, self.recipe
         try:
-            if group.structure and self.tokenizer:
+            if group.structure and isinstance(self.tokenizer, Tokenizer):
                 self.tokenizer(group)
             if group.structure and recipe.split:
                 self._dealer(group, source.classes)

@@ -135,7 +135,7 @@ class Evaluation:
         self._identities[index - self._origin] = content_hash(item if content is None else content)
 
     def _read_columns(self, start: int, stop: int) -> Group | None:
-        if self._transform or self._items or self._task.trace:
+        if self._transform or self._items or self._task.trace or self._pipeline.chat:
             return None
         found = self._source.columns(start, stop)
         if found is None or found[0] != (self.structure or found[0]):
@@ -195,6 +195,9 @@ class Evaluation:
             produce = lambda index: source.transformed(index, partial(apply, index))  # noqa: E731
         elif not items:
             produce = (lambda index: apply(index, source.item(index))) if identifies else source.item
+        if chat := pipeline.chat:
+            conversation = produce
+            produce = lambda index: chat(conversation(index))  # noqa: E731
         if pipeline.recipe.seed is None and task.trace is None:
             return produce
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from typing import Any
 
 import numpy as np
 
@@ -19,26 +20,29 @@ from h5press.sources.tables.names import find_column
 _BYTES_AT_ONCE = 32 << 10  # the encodings of more would not stay in the CPU's cache
 
 
+def load_tokenizer(name: str) -> Any:
+    try:
+        import tokenizers
+    except ImportError:
+        raise missing_extra("`tokenizer`", "text") from None
+    path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
+    if path.endswith(".json") and not os.path.isfile(path):
+        raise RecipeError(f"The tokenizer file {path} does not exist.")
+    load = tokenizers.Tokenizer.from_file if os.path.isfile(path) else tokenizers.Tokenizer.from_pretrained
+    try:
+        model = load(path)
+    except Exception as error:
+        if is_passing(error):
+            raise
+        raise RecipeError(f"The tokenizer {name!r} is no tokenizer.json file or Hugging Face name: {error}") from None
+    model.no_truncation()
+    model.no_padding()
+    return model
+
+
 class Tokenizer:
     def __init__(self, name: str, recipe: Recipe) -> None:
-        try:
-            import tokenizers
-        except ImportError:
-            raise missing_extra("`tokenizer`", "text") from None
-        path = os.path.join(name, "tokenizer.json") if os.path.isdir(name) else name
-        if path.endswith(".json") and not os.path.isfile(path):
-            raise RecipeError(f"The tokenizer file {path} does not exist.")
-        load = tokenizers.Tokenizer.from_file if os.path.isfile(path) else tokenizers.Tokenizer.from_pretrained
-        try:
-            self.model = load(path)
-        except Exception as error:
-            if is_passing(error):
-                raise
-            raise RecipeError(
-                f"The tokenizer {name!r} is no tokenizer.json file or Hugging Face name: {error}"
-            ) from None
-        self.model.no_truncation()
-        self.model.no_padding()
+        self.model = load_tokenizer(name)
         self._column = recipe.text_column
         self._end = [self.model.token_to_id(recipe.end_token)] if recipe.end_token else []
         if None in self._end:
@@ -46,7 +50,7 @@ class Tokenizer:
             raise RecipeError(f"{name} has no token {recipe.end_token!r}.{suggest(str(recipe.end_token), special)}")
         self._type = number_type("array", np.min_scalar_type(max(self.model.get_vocab().values())), 1)
         self.description: str = self.model.to_str()
-        self.model = tokenizers.Tokenizer.from_str(_blind_to_special_tokens(self.description, recipe.end_token))
+        self.model = self.model.from_str(_blind_to_special_tokens(self.description, recipe.end_token))
 
     def _text_column(self, group: Group) -> str:
         if self._column or find_column("text", list(group.cells)):

@@ -23,7 +23,7 @@ EVALUATION = 2
 """Raise it when the same input and options give other rows than before."""
 
 _ROW_OPTIONS = """select columns key header size mode depth decode sample_rate mono text_column end_token split split_by
-    seed encoding""".split()  # noqa: SIM905
+    seed encoding chat""".split()  # noqa: SIM905
 _CODE, _ARGUMENTS = "the transform's code, or a module or library that it uses", "`transform_args`"
 _SOURCE = "the source's code, column types or decoders"
 _MOST_REMEMBERED = 64
@@ -63,6 +63,7 @@ class Rule:
         options: dict[str, Any] = {
             "`batch_size` or `devices`": pipeline.batch_transform and (recipe.batch_size, devices),
             "the tokenizer": pipeline.tokenizer and pipeline.tokenizer.description,
+            "the chat template": pipeline.chat and pipeline.chat.template.description,
             "`dtypes`": sorted(pipeline.dtypes.items()),
             "a file in `depends_on`": list(map(self._contents, recipe.depends_on or ())),
             **{f"`{name}`": getattr(recipe, name) for name in _ROW_OPTIONS},

@@ -84,7 +84,7 @@ def _status(details: dict[str, Any]) -> Status:
 
 def common_folder(urls: Collection[str]) -> str:
     """Of objects in one bucket."""
-    return "/".join(os.path.commonprefix([url.split("/")[:-1] for url in urls]))  # noqa: RUF071
+    return "/".join(os.path.commonprefix([url.split("/")[:-1] for url in urls]))
 
 
 def list_objects(url: str) -> dict[str, Status]:

@@ -268,6 +268,13 @@ class Pages:
         return taken
 
 
+def arrived() -> Arrival:
+    """For what was fetched in another way."""
+    arrival: Arrival = Future()
+    arrival.set_result([])
+    return arrival
+
+
 def wait_for(arrivals: Iterable[Arrival]) -> None:
     for arrival in arrivals:
         arrival.result()

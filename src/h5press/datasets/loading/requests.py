@@ -1,11 +1,13 @@
 """What passes between a loader and its dataset, and the random numbers that the user's code gets for a batch."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
+from h5press.format.readable import Rows, positions
 from h5press.sources.seeding import find_generators, keeping_random_state, seed_everything, seed_generators
 from h5press.storage.files import Array
 
@@ -14,13 +16,26 @@ _generators: dict[int, tuple[Any, list[Any]]] = {}
 
 
 class BatchRequest(NamedTuple):
-    """The index that makes one of our datasets return a `Reply`: a whole batch, or its rows in a list."""
+    """The index that makes one of our datasets return a `Reply`: a whole batch, or its rows in a list.
 
+    `positions` are those of the rows in the epoch's order. `collation` is whatever the dataset gave its loader.
+    """
+
+    positions: Rows
     rows: Array
-    pad: Mapping[str, Any]
+    collation: Any
     as_list: bool
     seed: int
     epoch: int
+
+    def fractions(self) -> Array:
+        """A random number below 1 for each row, which is the same however the rows are batched or dealt."""
+        mixed = positions(self.positions).astype(np.uint64) + xxh3_64_intdigest(f"{self.seed} {self.epoch}".encode())
+        for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+            mixed *= np.uint64(factor)
+            mixed ^= mixed >> 32
+        fractions: Array = (mixed >> 11) / 2**53
+        return fractions
 
     def seeded(self, step: str, users_code: Any, work: Callable[[], Any]) -> Any:
         """The numbers depend on the batch alone: not on workers, on a resume, or on what else draws from them."""
@@ -28,7 +43,7 @@ class BatchRequest(NamedTuple):
             if len(_generators) >= _MOST_SEARCHED_FUNCTIONS:
                 _generators.clear()
             _generators[id(users_code)] = users_code, find_generators([users_code])
-        seed = xxh3_64_intdigest(f"{step} {self.seed} {self.epoch} {self.rows[0]}".encode())
+        seed = xxh3_64_intdigest(f"{step} {self.seed} {self.epoch} {self.positions[0]}".encode())
         with keeping_random_state():
             seed_everything(seed, on_devices=False)
             random.seed(seed + 1)  # from one seed, Python and NumPy draw the same numbers

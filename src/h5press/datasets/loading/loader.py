@@ -1,22 +1,26 @@
 """A DataLoader that asks for whole batches, shards across ranks by itself, and can resume in mid-epoch."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed
 from torch.utils.data import BatchSampler, DataLoader, Dataset, get_worker_info
 
-from h5press.datasets.content import Content
-from h5press.datasets.fetching import Remote, fetched_ahead
-from h5press.datasets.handover import for_the_pipe, on_threads
-from h5press.datasets.lanes import LaneOrder, Lanes
-from h5press.datasets.order import Permutation, Steps, TokenBudget, bucket
-from h5press.datasets.requests import BatchRequest, Reply
+from h5press.datasets.loading.content import Content
+from h5press.datasets.loading.fetching import Fetch, fetched_ahead
+from h5press.datasets.loading.flattening import PackedBatch
+from h5press.datasets.loading.grouping import Grouping
+from h5press.datasets.loading.handover import for_the_pipe, on_threads
+from h5press.datasets.loading.lanes import Lanes
+from h5press.datasets.loading.ordering import Epoch, Ordering, Part
+from h5press.datasets.loading.requests import BatchRequest, Reply
+from h5press.datasets.loading.steps import Steps
 from h5press.errors import DataError, RecipeError
 from h5press.storage.files import Array
+
+SOURCE = "source"
 
 
 class _RebuiltError(RecipeError, TypeError):
@@ -56,12 +60,31 @@ class _Requests(BatchSampler):
         self.named_epoch = epoch
 
 
-def _finished(collate_fn: Callable[[list[Any]], Any] | None, has_workers: bool, reply: Any) -> Any:
+def _with_source(batch: Any, source: Any) -> Any:
+    if isinstance(batch, PackedBatch):
+        batch.source = source
+        return batch
+    if not isinstance(batch, dict):
+        return *(batch if isinstance(batch, tuple) else [batch]), source
+    if SOURCE in batch:
+        raise RecipeError(f"A mix adds {SOURCE!r} to its batches, so the transform must not give that name.")
+    return {**batch, SOURCE: source}
+
+
+def _finished(collate_fn: Callable[[list[Any]], Any] | None, has_workers: bool, ends: Array | None, reply: Any) -> Any:
+    """`ends` are those of a mix's parts."""
     if type(reply) is not Reply:
         raise _RebuiltError
-    batch = (
-        reply.request.seeded("collate", collate_fn, lambda: collate_fn(reply.content)) if collate_fn else reply.content
-    )
+    batch, request = reply
+    if ends is not None:
+        sources = ends.searchsorted(request.rows, "right")
+        batch = (
+            list(map(_with_source, batch, sources.tolist()))
+            if collate_fn
+            else _with_source(batch, torch.from_numpy(sources))
+        )
+    if collate_fn:
+        batch = request.seeded("collate", collate_fn, partial(collate_fn, batch))
     return for_the_pipe(batch) if has_workers and get_worker_info() else batch
 
 
@@ -80,13 +103,30 @@ def refuse_own_items(dataset: Any, ours: type[Any]) -> None:
         raise RecipeError("loader() reads whole batches, so it would skip your __getitem__. Use a stock DataLoader.")
 
 
-class _Plan(NamedTuple):
-    """An epoch's order, the steps that are left of it, and the number of them in all."""
+class Feed(NamedTuple):
+    """What a dataset tells its loader.
 
-    order: Permutation | LaneOrder | Array | None
+    `selection` tells its rows from others of the same content, and `collation` is handed back with each request.
+    `even` gives all ranks as many steps without a shuffle too, and `exact` keeps `source` out of a mix's batches.
+    """
+
+    content: Content
+    selection: str
+    parts: Sequence[Part]
+    collation: Any = None
+    grouping: Grouping | None = None
+    fetch: Fetch | None = None
+    only_copies: bool = False
+    even: bool = False
+    exact: bool = False
+
+
+class _Plan(NamedTuple):
+    """An epoch, the steps that are left of it, and the number of them in all."""
+
+    epoch: Epoch
     steps: Steps
     whole: int
-    blocks: LaneOrder | None
 
 
 class Loader(DataLoader[Any]):
@@ -95,6 +135,7 @@ class Loader(DataLoader[Any]):
     Each pass is a new epoch, unless `set_epoch` says which. `seed` decides the order, and the random numbers of
     transforms and of `collate_fn`; by default it comes from PyTorch's generator. Under `torch.distributed` every rank
     must make the loader. `distributed` may be the process group to deal the rows to, or False to read alone.
+    `weights` has a number for each row, in proportion to which it is drawn.
     A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where the dataset has said
     that it `only_copies`, unless `collate_fn`, `pin_memory`, `worker_init_fn` or `timeout` needs processes.
     """
@@ -102,8 +143,7 @@ class Loader(DataLoader[Any]):
     def __init__(
         self,
         dataset: Dataset[Any],
-        content: Content,
-        selection: str,
+        feed: Feed,
         batch_size: int | None,
         shuffle: bool,
         *,
@@ -111,43 +151,25 @@ class Loader(DataLoader[Any]):
         seed: int | None = None,
         distributed: Any = True,
         collate_fn: Callable[[list[Any]], Any] | None = None,
-        pad: Mapping[str, Any] | None = None,
-        lengths: Array | None = None,
-        max_tokens: int | None = None,
-        only_copies: bool = False,
-        even: bool = False,
-        remote: Remote | None = None,
+        weights: Any = None,
         **options: Any,
     ) -> None:
-        if any(size is not None and size < 1 for size in (batch_size, max_tokens)):
-            raise RecipeError("`batch_size` and `max_tokens` must be at least 1.")
+        for name in sorted({"pad", "bucket", "max_tokens", "packed", "crop", "balance"} & options.keys()):
+            raise RecipeError(f"`{name}` is for the rows of an HDFDataset, and not for windows or volumes.")
         if refused := {"sampler", "batch_sampler"} & options.keys() or (
             options.get("in_order") is False and {"in_order"}
         ):
             raise RecipeError(f"loader() decides the order itself. For `{min(refused)}`, use a stock DataLoader.")
         self._requests = _Requests()
-        finish = partial(_finished, collate_fn, bool(options.get("num_workers")))
+        self._ordering = ordering = Ordering(feed.parts, batch_size, shuffle, drop_last, weights, feed.grouping)
+        ends = ordering.edges[1:] if ordering.is_mix and not feed.exact else None
+        finish = partial(_finished, collate_fn, bool(options.get("num_workers")), ends)
         super().__init__(dataset, batch_size=None, sampler=self._requests, collate_fn=finish, **options)
         # Where a batch is only copied from the file, a process would cost several times what it takes over.
-        self._threads_suffice = only_copies and not (collate_fn or self.worker_init_fn or self.timeout)
-        self._batch_size = int(batch_size) if batch_size else None if max_tokens else 32
-        self._shuffle, self._drop_last, self._lengths, self._max_tokens = shuffle, drop_last, lengths, max_tokens
-        self._collation = dict(pad or {}), collate_fn is not None
-        self._length = len(dataset)  # type: ignore[arg-type]
-        bucketing = None if lengths is None else [self._batch_size, max_tokens, drop_last]
-        self._content, self._even = content, even or shuffle
-        self._remote, self._lanes = remote, Lanes.of(self._length, remote.row_bytes) if remote and shuffle else None
-        self._budget = (
-            TokenBudget(lengths, self._batch_size, max_tokens)
-            if lengths is not None and max_tokens and shuffle
-            else None
-        )
-        self._fixed = {
-            "rows": self._length,
-            "selection": selection,
-            "shuffle": shuffle,
-            "bucketing": bucketing,
-        }
+        self._threads_suffice = feed.only_copies and not (collate_fn or self.worker_init_fn or self.timeout)
+        self._feed, self._content, self._as_list = feed, feed.content, collate_fn is not None
+        self._even, self._drop_last = feed.even or shuffle, drop_last
+        self._fixed = {**ordering.fixed, "selection": feed.selection}
         self._seed = int(torch.randint(2**62, (), generator=self.generator, device="cpu") if seed is None else seed)
         self._rank, self._ranks, self._world = 0, 1, _world_size() if distributed is not False else None
         if self._world not in (None, 1):
@@ -163,7 +185,8 @@ class Loader(DataLoader[Any]):
         self._rank, self._ranks = torch.distributed.get_rank(group), torch.distributed.get_world_size(group)
         asked = group if has_seed else None
         everyone: list[Any] = [None] * torch.distributed.get_world_size(asked)
-        mine = {"digest": self._content.outline, **self._fixed, "batch_size": self._batch_size, "lanes": self._lanes}
+        mine = {"digest": self._content.outline, **self._fixed, "batch_size": self._ordering.batch_size}
+        mine["lanes"] = self._ordering.lanes
         torch.distributed.all_gather_object(everyone, (self._seed, mine), asked)
         self._seed, first = everyone[0]
         for rank, (_, theirs) in enumerate(everyone):
@@ -183,27 +206,14 @@ class Loader(DataLoader[Any]):
             self.set_epoch(self._requests.named_epoch)
         if self._epoch_used:
             self.set_epoch(self._epoch + 1)
-        key = self._seed, self._epoch, self._start, self._lanes
+        key = self._seed, self._epoch, self._start, self._ordering.lanes
         if self._planned is None or self._planned[0] != key:
-            blocks = self._lanes and LaneOrder(self._length, self._lanes, key[:2])
-            shuffled = (blocks or Permutation(self._length, key[:2])) if self._shuffle else None
-            order: Permutation | LaneOrder | Array | None = shuffled
-            ends: int | Array = self._batch_size or 1
-            length = self._length
-            if self._lengths is not None:
-                length -= (
-                    length % self._batch_size if self._drop_last and self._batch_size and not self._max_tokens else 0
-                )
-                rows = shuffled.slice(0, length) if shuffled else np.arange(length)
-                generator = np.random.default_rng([*key[:2], 1]) if shuffled else None
-                if self._budget and generator:
-                    order, ends = self._budget.batches(rows, generator)
-                else:
-                    order, ends = bucket(rows, self._lengths, self._batch_size, self._max_tokens, generator)
-            steps = partial(
-                Steps, length=length, ends=ends, ranks=self._ranks, even=self._even, drop_last=self._drop_last
+            epoch = self._ordering.epoch(self._seed, self._epoch)
+            whole, left = (
+                Steps(start, epoch.length, epoch.ends, self._ranks, self._even, self._drop_last)
+                for start in (0, self._start)
             )
-            self._planned = key, _Plan(order, steps(self._start), steps(0).count(self._rank), blocks)
+            self._planned = key, _Plan(epoch, left, whole.count(self._rank))
         return self._planned[1]
 
     def __len__(self) -> int:
@@ -212,12 +222,14 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The epoch is fixed at the first batch. The position counts what the caller has been given."""
-        order, steps, _, blocks = self._plan()
-        epoch, self._epoch_used, batches = self._epoch, True, steps.batches(self._rank, order)
-        if self._remote:
-            owns_blocks = blocks and (order is blocks or self._ranks == 1)  # bucketed batches go to any rank
-            batches = fetched_ahead(batches, self._remote, blocks.widener() if blocks and owns_blocks else None)
-        self._requests.current = (BatchRequest(rows, *self._collation, self._seed, epoch) for rows in batches)
+        (order, _, _, drawn), steps, _ = self._plan()
+        epoch, self._epoch_used, batches, feed = self._epoch, True, steps.batches(self._rank, order), self._feed
+        if feed.fetch:
+            owns_blocks = order is drawn or self._ranks == 1  # batches that are cut by length go to any rank
+            row_bytes = max(part.remote_bytes or 0 for part in feed.parts)
+            batches = fetched_ahead(batches, feed.fetch, row_bytes, drawn.widener() if owns_blocks else None)
+        collation, as_list, seed = feed.collation, self._as_list, self._seed
+        self._requests.current = (BatchRequest(at, rows, collation, as_list, seed, epoch) for at, rows in batches)
         for done, batch in enumerate(self._batches(), 1):
             self._position = steps.position_after(done)
             yield batch
@@ -247,7 +259,7 @@ class Loader(DataLoader[Any]):
         """The same on all ranks that have taken the same number of steps."""
         content = {"digest": self._content.digest, "versions": self._content.versions, "parts": self._content.parts}
         place = {"seed": self._seed, "epoch": self._epoch, "position": self._position}
-        return {**content, **self._fixed, **place, "lanes": self._lanes and list(self._lanes)}
+        return {**content, **self._fixed, **place, "lanes": [lanes and list(lanes) for lanes in self._ordering.lanes]}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The number of ranks and workers may have changed, and without bucketing so may the batch size.
@@ -259,9 +271,11 @@ class Loader(DataLoader[Any]):
             raise DataError(f"The state was saved on other data than this loader reads. {advice}")
         if (parts := state.get("parts", self._content.parts)) != self._content.parts:
             raise DataError(f"The state was saved on {parts}, and this loader reads {self._content.parts}.")
-        for name in (name for name, value in self._fixed.items() if state[name] != value):
-            raise DataError(f"The state was saved with {name} {state[name]}, and this loader has {self._fixed[name]}.")
+        for name in (name for name, value in self._fixed.items() if state.get(name) != value):
+            raise DataError(
+                f"The state was saved with {name} {state.get(name)}, and this loader has {self._fixed[name]}."
+            )
         self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False
-        self._lanes = Lanes(*state["lanes"]) if state.get("lanes") else None
+        self._ordering.lanes = [lanes and Lanes(*lanes) for lanes in state.get("lanes", [None])]
         self._start = self._position = state["position"]
         self._requests.named_epoch = None

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from h5press.datasets.loading.flattening import PackedBatch
 from h5press.storage.files import Array
 
 # Each tensor in shared memory costs a file, a connection to pass it on, and a fault for each page on both sides.
@@ -43,6 +44,8 @@ def for_the_pipe(batch: Any) -> Any:
     """In a worker process: has the batch's small tensors sent by value."""
     if type(batch) is dict:
         return {name: for_the_pipe(value) for name, value in batch.items()}
+    if type(batch) is PackedBatch:
+        batch.update(for_the_pipe(dict(batch)))
     if type(batch) is tuple:
         return tuple(map(for_the_pipe, batch))
     if type(batch) is torch.Tensor:

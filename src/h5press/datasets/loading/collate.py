@@ -96,6 +96,18 @@ def collate_values(values: list[Any], varies: bool, fill: Any) -> Batched:
     return collate_cells(cells, bool(cells.type.ndim) and (varies or not isinstance(cells.shapes, tuple)), fill)
 
 
+def collate_fields(parts: list[Any], places: Array) -> Any:
+    """The fields of a compound column, as read from several files. `places` say where their rows go."""
+    if isinstance(parts[0], dict):
+        if any(not isinstance(part, dict) or part.keys() != parts[0].keys() for part in parts):
+            raise DataError(f"The files differ in the fields of a compound column. The first has {[*parts[0]]}.")
+        return {field: collate_fields([part[field] for part in parts], places) for field in parts[0]}
+    if isinstance(parts[0], np.ndarray) and torch_can_hold(parts[0].dtype.name):
+        return torch.from_numpy(np.concatenate(parts)[places.argsort()] if parts[1:] else parts[0])
+    values = [value for part in parts for value in part]
+    return [values[at] for at in places.argsort().tolist()]
+
+
 def assemble(structure: Structure, columns: Sequence[Batched], exact: bool) -> Any:
     """Lengths go beside their column as `name_lengths`, or at the end of a tuple. `exact` leaves them out."""
     batch = structure.build([values for values, _ in columns])

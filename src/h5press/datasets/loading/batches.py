@@ -2,32 +2,47 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from h5press.datasets.collate import (
+from h5press.datasets.loading.collate import (
     Batched,
     assemble,
     collate_cells,
+    collate_fields,
     collate_values,
     is_tensor_like,
     pad_buffers,
     widen,
 )
-from h5press.datasets.view import View
+from h5press.datasets.loading.cropping import Cropper, Cut
+from h5press.datasets.loading.flattening import IGNORED, flattened
+from h5press.datasets.loading.requests import BatchRequest
+from h5press.datasets.view import Read, View
 from h5press.errors import DataError, RecipeError
 from h5press.format.decode import to_rows
 from h5press.format.direct import batch_getter
+from h5press.format.foreign import ForeignTable
 from h5press.format.readable import Direct
 from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
 from h5press.format.table import Pack
-from h5press.format.types import BYTES, ENCODED_LEAVES, STR
+from h5press.format.types import BYTES, ENCODED_LEAVES, NESTED, STR
 from h5press.storage.files import Array
 
-_LABELS, _IGNORED = "labels", -100  # which PyTorch's losses pass over, whereas 0 is a token or a class
+_LABELS = "labels"
+
+
+class Collation(NamedTuple):
+    """What a loader was asked to do to its batches. `packed` names the tokens of batches of `max_tokens`."""
+
+    pad: Mapping[str, Any]
+    cuts: Mapping[str, Cut]
+    is_random: bool
+    packed: str | None
+    max_tokens: int | None
 
 
 class Batches:
@@ -43,6 +58,10 @@ class Batches:
         self._padded = {
             c.name for c in columns if view.direct and c.shape is None and _is_dense(c) and c.type.ndim == 1
         }
+        tables = [table for table in view.joined.tables if isinstance(table, ForeignTable)]
+        are_foreign = len(tables) == len(view.joined.tables) and view.options.cast == "none"
+        nested = (column.name for column in columns if column.type == NESTED and are_foreign)
+        self._compound = {name for name in nested if all(table.is_compound(name) for table in tables)}
         text_is_listed = view.structure.kind == "dict"  # in a tuple, default_collate gives a tuple of strings
         self.can_imitate_default_collate = (
             self._rows_view.is_plain
@@ -60,48 +79,92 @@ class Batches:
         tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.joined.tables)
         return view.is_plain and all(
             isinstance(table, Pack)
-            and (column.type.is_number or column.type in (STR, BYTES))
+            and (column.type.is_number or view.column(column.name).type in (STR, BYTES))
             and table.array(column, "values").layout.offset is not None
             for table in tables
             for column in map(table.schema.columns.__getitem__, view.names)
         )
 
-    def check_pad(self, pad: Mapping[str, Any]) -> None:
-        for name in pad if self._view.row_transform is None else ():
-            self._view.column(name)
+    def collation(
+        self, pad: Mapping[str, Any], crop: Mapping[str, int], shuffle: bool, packed: str | None, max_tokens: int | None
+    ) -> Collation:
+        view = self._view
+        for name in () if view.has_row_transform else pad:
+            view.column(name)
+        for name in (name for name in crop if view.column(name).name not in view.stored_names):
+            raise RecipeError(f"`crop` names {name!r}, which is not among the dataset's columns.")
+        for name in crop.keys() & set(self._kept_padding):
+            raise RecipeError(f"`crop` and `keep_padding` cannot both name {name!r}.")
+        cuts = {name: Cut.of(view.joined, view.column(name), size) for name, size in crop.items()}
+        if packed and _LABELS in view.names and not view.has_row_transform:
+            tokens, labels = (self.lengths(name, cuts) for name in (self.tokens(packed), self.tokens(_LABELS)))
+            if cuts.get(packed) != cuts.get(_LABELS) or (tokens != labels).any():
+                raise RecipeError(f"For packed=True, {_LABELS!r} must be as long as {packed!r}, and cropped alike.")
+        return Collation(dict(pad), cuts, shuffle, packed, max_tokens)
 
-    def lengths(self, name: str | None) -> Array:
+    def tokens(self, name: str | None) -> str:
+        """The column to pack."""
+        are_tokens = (c for c in self._columns if _is_dense(c) and c.type.ndim == 1 and "int" in c.type.dtype)
+        known = [column.name for column in are_tokens]
+        usual = [found for found in known if found in ("input_ids", "tokens")] or [n for n in known if n != _LABELS]
+        if name is None and (len(usual) == 1 or "input_ids" in usual):
+            return min(usual)
+        if name is None or name not in known:
+            wanted = f"{name!r} to be" if name else "one column that is"
+            raise RecipeError(
+                f"packed=True needs {wanted} a list of integers in every row. These are: "
+                f"{', '.join(known) or 'none'}. Choose columns with select(), or name one with bucket=."
+            )
+        return name
+
+    def lengths(self, name: str | None, cuts: Mapping[str, Cut]) -> Array:
         """Each row's size along the axes that vary, from the stored index alone.
 
         Padding can bring any row up to the largest on each axis, so all but one count at their largest.
         """
-        measure = self._view.joined.rows.decoded_shapes
+        measure = self._view.joined.decoded_shapes
         encoded = (column.name for column in self._columns if column.type.leaf in ENCODED_LEAVES and name is None)
         varying = self._varying or {found for found in encoded if np.ptp(measure(found), axis=0).any()}
+        varying = varying - {_LABELS} if varying == {"input_ids", _LABELS} else varying
         if name is None and len(varying) != 1:
             raise RecipeError(f"Name the column to measure, with bucket=. These vary: {sorted(varying) or 'none'}.")
-        shapes = measure(self._view.column(name or min(varying)).name)
+        shapes = measure(name := self._view.column(name or min(varying)).name)
         if not shapes.size:
             raise RecipeError(f"Column {name!r} has no length to group rows by.")
         low, high = shapes.min(axis=0), shapes.max(axis=0)
         axis = int((high - low).argmax()) if (high > low).any() else -1
+        if name in cuts:
+            shapes = cuts[name].applied(shapes)
+            high = np.where(high > low, shapes.max(axis=0), high)
+            low = np.where(np.arange(len(low)) == cuts[name].axis, 0, low)
         return np.asarray(shapes[:, axis] * np.delete(np.where(high > low, high, 1), axis).prod())
 
     def as_default_collate(self, rows: Array) -> Any:
-        structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {})]
+        structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {}, None)]
         return columns if structure.kind == "tuple" else structure.build(columns)
 
-    def batch(self, rows: Any, pad: Mapping[str, Any], as_list: bool) -> Any:
-        view = self._view
-        if as_list:
-            return self._rows_view.items(rows)
-        if view.is_plain and (table := view.direct) and all(getters := view.short_cuts(batch_getter, table)):
+    def batch(self, request: BatchRequest, rows: Array) -> Any:
+        view, (pad, cuts, is_random, packed, max_tokens), cropper = self._view, request.collation, None
+        if cuts:
+            cropper = Cropper(view.joined, cuts, request.fractions() if is_random else np.full(len(rows), 0.5 - 1e-12))
+        if request.as_list:
+            return self._rows_view.items(rows, cropper and cropper.read)
+        if packed:
+            return self._packed(rows, packed, max_tokens, cropper and cropper.read)
+        if (
+            view.is_plain
+            and not cuts
+            and (table := view.direct)
+            and all(getters := view.short_cuts(batch_getter, table))
+        ):
             located = table.locate(rows)
             batch = view.structure.build([get(located) for get in getters])
             table.vouch(located)
             return batch
         structure, columns = (
-            (view.structure, self._from_cells(rows, pad)) if view.is_plain else self._from_rows(rows, pad)
+            (view.structure, self._from_cells(rows, pad, cropper))
+            if view.is_plain
+            else self._from_rows(rows, pad, cropper and cropper.read)
         )
         for position, column in enumerate(self._columns if self._kept_padding else ()):
             values, lengths = columns[position]
@@ -109,9 +172,24 @@ class Batches:
                 columns[position] = widen(values, view.largest_shape(column.name), _fill(pad, column)), lengths
         return assemble(structure, columns, exact=bool(view.options.as_tuple))
 
-    def _from_cells(self, rows: Array, pad: Mapping[str, Any]) -> list[Batched]:
-        if (table := self._view.direct) is None:
-            return [self._column(column, rows, pad) for column in self._columns]
+    def _packed(self, rows: Array, name: str, max_tokens: int, read: Read | None) -> dict[str, Any]:
+        view = self._view
+        if view.is_plain:
+            found = view.cells([name, *[_LABELS] * (_LABELS in view.names)], rows, read)
+            return flattened(found[0].values, found[-1].values, found[0].offsets())
+        items = view.items(rows, read)
+        structure = Structure.of(items[0])
+        columns = dict(zip(structure.names, zip(*map(structure.flatten, items))))
+        if (tokens := columns.get("input_ids") or columns.get(name)) is None:
+            raise DataError(f"For packed=True, the transform must give 'input_ids' or {name!r}.")
+        labels, lengths = columns.get(_LABELS, tokens), list(map(len, tokens))
+        if sum(lengths) > max_tokens or lengths != list(map(len, labels)):
+            raise DataError("For packed=True, a transform must not make rows longer, nor labels of another length.")
+        return flattened(np.concatenate(tokens), np.concatenate(labels), np.cumsum([0, *lengths]))
+
+    def _from_cells(self, rows: Array, pad: Mapping[str, Any], cropper: Cropper | None) -> list[Batched]:
+        if (table := self._view.direct) is None or cropper:
+            return [self._column(column, rows, pad, cropper and cropper.read) for column in self._columns]
         getters, located = self._view.short_cuts(batch_getter, table), table.locate(rows)
         columns = [
             (get(located), None)
@@ -128,20 +206,24 @@ class Batches:
         buffers, shapes = table.row_buffers(column.name, located)
         return pad_buffers(buffers, shapes[:, 0], column.type, _fill(pad, column))
 
-    def _column(self, column: Column, rows: Array, pad: Mapping[str, Any]) -> Batched:
+    def _column(self, column: Column, rows: Array, pad: Mapping[str, Any], read: Read | None = None) -> Batched:
         view, fill = self._view, _fill(pad, column)
-        cells = view.joined.read([column.name], rows)[0]
+        if column.name in self._compound:
+            visits = list(view.joined.runs.by_part(rows))
+            found = [cast(ForeignTable, part).fields(column.name, local) for part, _, local in visits]
+            return collate_fields(found, np.concatenate([np.arange(len(rows))[place] for _, place, _ in visits])), None
+        (cells,) = view.cells([column.name], rows, read)
         return (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
 
-    def _from_rows(self, rows: Array, pad: Mapping[str, Any]) -> tuple[Structure, list[Batched]]:
+    def _from_rows(self, rows: Array, pad: Mapping[str, Any], read: Read | None) -> tuple[Structure, list[Batched]]:
         """After a transform, a leaf stands for the stored column that had its name, or its place in the tuple."""
-        view, items = self._view, self._view.items(rows)
+        view, items = self._view, self._view.items(rows, read)
         structure = Structure.of(items[0])
         stored = dict(zip(view.structure.names, self._columns))
         if structure.kind != "dict" and structure.names != view.structure.names:
             stored = {}
         names = [stored[leaf].name if leaf in stored else leaf for leaf in structure.names]
-        if view.row_transform is not None and (unknown := pad.keys() - set(names)):
+        if view.has_row_transform and (unknown := pad.keys() - set(names)):
             raise RecipeError(f"`pad` names {min(unknown)!r}, but the transform gives: {', '.join(names)}.")
         columns: list[Batched] = []
         for leaf, name, values in zip(structure.names, names, map(list, zip(*map(structure.flatten, items)))):
@@ -149,15 +231,15 @@ class Batches:
             is_encoded = column is not None and column.type.leaf in ENCODED_LEAVES and structure.kind == "dict"
             varies = name in pad or name in self._varying or is_encoded
             stays_listed = (
-                column is not None and column.missing and not (view.row_transform or name in view.column_transforms)
+                column is not None and column.missing and not (view.has_row_transform or name in view.column_transforms)
             )
-            fill = pad.get(name, _IGNORED if _is_labels(name) and _are_integers(values) else 0)
+            fill = pad.get(name, IGNORED if _is_labels(name) and _are_integers(values) else 0)
             columns.append((values, None) if stays_listed else collate_values(values, varies, fill))
             if columns[-1][1] is not None and not varies and not view.options.as_tuple:
                 raise DataError(f"After the transform, {name!r} varies in shape. To pad it, pass pad={{{name!r}: 0}}.")
         lengths = dict(zip(names, (found for _, found in columns)))
         for position, name in enumerate(names):  # a transform may have cut the rows that these measure
-            if view.row_transform is None and (found := lengths.get(view.lengths_of.get(name, ""))) is not None:
+            if not view.has_row_transform and (found := lengths.get(view.lengths_of.get(name, ""))) is not None:
                 columns[position] = found, None
         return structure, columns
 
@@ -167,7 +249,7 @@ def _is_labels(name: str) -> bool:
 
 
 def _fill(pad: Mapping[str, Any], column: Column) -> Any:
-    return pad.get(column.name, _IGNORED if _is_labels(column.name) and "int" in column.type.dtype else 0)
+    return pad.get(column.name, IGNORED if _is_labels(column.name) and "int" in column.type.dtype else 0)
 
 
 def _are_integers(values: list[Any]) -> bool:

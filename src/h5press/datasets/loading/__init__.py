@@ -1,0 +1,1 @@
+"""The one loader: the order of an epoch, and how its rows become batches."""

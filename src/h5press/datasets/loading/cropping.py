@@ -1,0 +1,149 @@
+"""Reads a stretch of each row, and as little else as it can."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from h5press.datasets.joined import Joined
+from h5press.errors import H5pressError, RecipeError
+from h5press.format.cells import Cells
+from h5press.format.schema import Column
+from h5press.format.types import ValueType
+from h5press.storage.arrays import StoredArray
+from h5press.storage.files import Array
+from h5press.storage.threads import overlap, spread
+
+_LARGE_ROW_BYTES, _READ_BYTES = 256 << 10, 32 << 10  # smaller rows are quicker to read whole, all at once
+_SOUND = ValueType("tensor", "float32", 2)
+
+
+class Cut(NamedTuple):
+    axis: int
+    size: int
+
+    @staticmethod
+    def of(joined: Joined, column: Column, size: Any) -> Cut:
+        if not isinstance(size, int | np.integer) or size < 1:
+            raise RecipeError(f"`crop` needs a whole number of at least 1 for {column.name!r}, not {size!r}.")
+        if column.type.leaf == "audio":
+            return Cut(1, int(size))
+        if not (column.type.is_number and column.type.ndim) or column.type.leaf == "pil":
+            raise RecipeError(f"`crop` is for audio and arrays, and {column.name!r} holds {column.label}.")
+        if column.type.ndim == 1:
+            return Cut(0, int(size))
+        shapes = np.array([column.shape]) if column.shape is not None else joined.rows.shapes(column.name)
+        shapes = shapes[shapes.any(axis=1)] if shapes.any() else shapes
+        varies = np.ptp(shapes, axis=0) > 0
+        axes = np.flatnonzero((varies | ~varies.any()) & (shapes.max(axis=0) > size)).tolist()
+        if axes[1:]:
+            raise RecipeError(
+                f"`crop` cannot tell which axis of {column.name!r} is meant: {axes} are all longer than {size}. "
+                "Cut it in a transform."
+            )
+        return Cut(axes[0], int(size)) if axes else Cut(0, int(shapes[:, 0].max()))
+
+    def applied(self, shapes: Array) -> Array:
+        cut = np.array(shapes)
+        cut[:, self.axis] = shapes[:, self.axis].clip(max=self.size)
+        return cut
+
+
+def has_large_rows(column: Column) -> bool:
+    return column.size * column.type.storage.itemsize >= _LARGE_ROW_BYTES * column.length
+
+
+class Cropper(NamedTuple):
+    """For one batch. `fractions` say how far along each row its stretch lies, alike in all columns."""
+
+    joined: Joined
+    cuts: Mapping[str, Cut]
+    fractions: Array
+
+    def read(self, names: Sequence[str], rows: Any) -> list[Cells]:
+        whole = iter(self.joined.read([name for name in names if name not in self.cuts], rows))
+        return [self._cells(self.joined.columns[name], rows) if name in self.cuts else next(whole) for name in names]
+
+    def _cells(self, column: Column, rows: Array) -> Cells:
+        name, cut, table, is_audio = column.name, self.cuts[column.name], self.joined.rows, column.type.leaf == "audio"
+        places: list[Any] = [None]
+        if has_large_rows(column):
+            places = overlap(lambda row: table.place_of(name, row), rows.tolist(), self.joined.is_remote)
+        if None in places:
+            (cells,) = table.read([name], rows)
+            stored, present, places = cells.shape_table(), cells.present, cells.arrays()
+        else:
+            found, present = table.outline(name, rows)
+            stored = np.broadcast_to(found, (len(rows), column.type.ndim))
+        shapes = self.joined.decoded_shapes(name)[rows] if is_audio else stored
+        starts = (self.fractions * ((shapes[:, cut.axis] - cut.size).clip(0) + 1)).astype(np.int64)
+        work = list(zip(places, stored.tolist(), shapes.tolist(), starts.tolist()))
+        share = overlap if self.joined.is_remote else spread
+        stretches = share(
+            lambda row: (_sound if is_audio else _numbers)(cut, *row), work, is_audio or self.joined.is_remote
+        )
+        kind, kept = _SOUND if is_audio else column.type, cut.applied(shapes)
+        values = np.concatenate(stretches, axis=None, dtype=kind.storage)
+        return Cells(kind, len(rows), values, kept if column.shape is None else tuple(kept[0].tolist()), present)
+
+
+def _numbers(cut: Cut, place: Any, shape: list[int], _: list[int], start: int) -> Array:
+    length = shape[cut.axis]
+    stop = min(start + cut.size, length)
+    if isinstance(place, np.ndarray):
+        return place[(slice(None),) * cut.axis + (slice(start, stop),)]
+    array: StoredArray = place[0]
+    step = math.prod(shape[cut.axis + 1 :])
+    lines = place[1] + np.arange(math.prod(shape[: cut.axis])) * length * step
+    return array.read(lambda reader: reader.join(lines + start * step, lines + stop * step))
+
+
+def _sound(cut: Cut, place: Any, stored: list[int], shape: list[int], start: int) -> Array:
+    from h5press.format.audio import decode_frames
+
+    if not stored[0]:
+        return np.empty(0, np.float32)
+    wanted = range(start, min(start + cut.size, shape[1]))
+    if isinstance(place, np.ndarray):
+        return decode_frames(io.BytesIO(place.data), wanted, shape[1])
+    raw = _StoredFile(place[0], place[1], stored[0])
+    try:
+        return decode_frames(io.BufferedReader(raw, _READ_BYTES), wanted, shape[1])
+    finally:
+        if raw.failure:
+            raise raw.failure
+
+
+class _StoredFile(io.RawIOBase):
+    """A file among a column's bytes. It keeps an error to itself, since libsndfile would take it for the end."""
+
+    failure: Exception | None = None
+
+    def __init__(self, array: StoredArray, first: int, size: int) -> None:
+        self._array, self._first, self._size, self._at = array, first, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = max(0, offset + (0, self._at, self._size)[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        start, count = self._first + self._at, max(0, min(len(buffer), self._size - self._at))
+        try:
+            buffer[:count] = self._array.flat(start, start + count).data if count else b""
+        except (H5pressError, OSError) as error:
+            self.failure = error
+            return 0
+        self._at += count
+        return count
+
+    def readall(self) -> bytes:
+        self.readinto(rest := bytearray(max(0, self._size - self._at)))
+        return bytes(rest)
