@@ -32,6 +32,6 @@ $(VENV)/.ready: pyproject.toml constraints.txt
 
 $(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
 	$(PYTHON) -m venv $(BENCH)
-	$(BENCH)/bin/pip install --quiet -r benchmarks/requirements.txt -e ".[dask,s3,text]"
+	$(BENCH)/bin/pip install --quiet -r benchmarks/requirements.txt -e ".[dask,s3,science,text]"
 	$(BENCH)/bin/pip install --quiet --no-deps mosaicml-streaming==0.13.0
 	touch $@

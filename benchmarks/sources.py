@@ -18,8 +18,9 @@ from xxhash import xxh3_128_digest
 import h5press
 from h5press.format.audio import decode_audio
 from h5press.format.images import decode_image
-from h5press.sources.folders import Folder, list_files
+from h5press.sources.folders import Folder
 from h5press.sources.inputs import Files
+from h5press.sources.listing import list_files
 
 datasets.disable_progress_bars()
 h5press.HDFDataset  # noqa: B018  (imports are not timed)

@@ -2,9 +2,11 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import deflate
 import h5py
 import numpy as np
 import soundfile
@@ -103,8 +105,8 @@ def packed():
     loader = h5press.pack_to_hdf(Rows([{"input_ids": row} for row in tokens]), "gsm8k.h5").loader(**options)
     total, sizes = sum(map(len, tokens)), [[batch["input_ids"].numel() for batch in loader] for _ in range(20)]
     without_last = np.mean(np.sort(sizes)[:, 1:]) / 4096
-    shares = f"{total / len(loader) / 4096:.1%} of {len(loader)} batches, and {without_last:.1%} without the last"
-    yield fact("packed batches of 4,096 tokens, GSM8K's test set: how full (target: 99%)", shares)
+    shares = f"{total / len(loader) / 4096:.1%} of {len(loader)} batches (no fewer than {-(-total // 4096)} could hold it), {without_last:.1%} without the last"
+    yield fact("packed batches of 4,096 tokens, the corpus's part of GSM8K: how full (target: 99%)", shares)
     many = [{"input_ids": tokens[row]} for row in generator().integers(len(tokens), size=1_000_000)]
     ds, theirs = h5press.pack_to_hdf(Rows(many), "many.h5"), datasets.Dataset.from_list(many[:50_000])
     planning = seconds(lambda: next(iter(ds.loader(**options))))
@@ -145,7 +147,7 @@ def crops(count=8, sample_rate=16_000):
 
 class HandWrittenSteps:
     def __init__(self, paths):
-        self.runs = [h5py.File(path, rdcc_nbytes=32 << 20)["u"] for path in paths]
+        self.runs = [h5py.File(path, rdcc_nbytes=(128 << 20) // len(paths))["u"] for path in paths]
         self.index = [(run, step) for run, found in enumerate(self.runs) for step in range(len(found) - 5)]
 
     def __len__(self):
@@ -155,6 +157,18 @@ class HandWrittenSteps:
         run, step = self.index[index]
         window = torch.from_numpy(self.runs[run][step : step + 6])
         return {"input": window[:4], "target": window[4:], "run": run, "step": step}
+
+
+def only_decompressing(path):
+    with h5py.File(path) as file:
+        chunks = [file["u"].id.read_direct_chunk((step, 0, 0, 0))[1] for step in range(96)] * 10
+        inflate = partial(deflate.zlib_decompress, originalsize=file["u"][0].nbytes)
+
+    def contender():
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            return len(chunks) / 6 / seconds(lambda: sum(map(len, threads.map(inflate, chunks))))
+
+    return contender
 
 
 def time_steps():
@@ -172,10 +186,10 @@ def time_steps():
             "h5press": h5press.StepDataset(paths, "u", 4, 2).loader(32, True),
             "an h5py Dataset": DataLoader(HandWrittenSteps(paths), 32, True),
         }
-        race = Race(
-            f"4 and 2 time steps of {case}", {n: reading(found, "run", 1) for n, found in loaders.items()}, warm_up=True
-        )
-        yield race.line("an h5py Dataset", 3)
+        contenders = {name: reading(loader, "run", 1) for name, loader in loaders.items()}
+        contenders |= {"only decompressing, the limit": only_decompressing(paths[0])} if options else {}
+        race = Race(f"4 and 2 time steps of {case}", contenders, warm_up=True)
+        yield from (race.line(name, 3 if "h5py" in name else None) for name in list(contenders)[1:])
         remove(*paths)
 
 

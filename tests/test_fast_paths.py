@@ -14,7 +14,7 @@ from PIL import Image
 
 from h5press import H5pressError, HDFDataset
 from h5press.format.direct import batch_getter, value_getter
-from h5press.format.images import decode_image
+from h5press.format.images import Fit, decode_image
 from h5press.format.values import dumps
 from h5press.packing.evaluate.usual_rows import UsualRows
 from h5press.sources.base import hash_texts
@@ -113,7 +113,7 @@ def test_the_quick_check_of_a_jpeg_agrees_with_a_full_decode(progressive, mode, 
 
     def passes(size):
         try:
-            decode_image(data, "RGB", None, size)
+            decode_image(data, "RGB", None, size and Fit(size))
         except H5pressError:
             return False
         return True

@@ -53,7 +53,9 @@ def parse_duration(text: str) -> float | None:
 PathText = Annotated[str, BeforeValidator(_as_text)]
 Lower = BeforeValidator(_lower)
 Listed = BeforeValidator(_as_list)
-CellKind = Annotated[Literal["image", "mask", "audio", "npy", "class", "text", "float"], Lower]
+CellKind = Annotated[
+    Literal["image", "mask", "audio", "npy", "bytes", "boxes", "class", "classes", "text", "float"], Lower
+]
 
 
 def _option(description: str, default: Any = None, **limits: Any) -> Any:
@@ -82,7 +84,7 @@ class Recipe(BaseModel):
 
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
     source: PathText | None = _option(
-        "A folder, a data file, a glob of tables or a pack, here or at a URL; or `file.py:name` or `module:name`."
+        "A folder, a data file, an archive, a glob or a pack, here or at a URL; or `file.py:name` or `module:name`."
     )
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
     output: PathText | None = _option(
@@ -94,7 +96,10 @@ class Recipe(BaseModel):
 
     select: Annotated[list[str] | None, Listed] = _option("Pack only these columns of a table, array file or pack.")
     columns: dict[str, CellKind] | None = _option(
-        "What a table's cells mean, as column: image, mask, audio, npy, class, text or float."
+        "What cells mean, as column: image, mask, audio, npy, bytes, boxes, class, classes, text or float."
+    )
+    attrs: Annotated[list[str] | None, Listed] = _option(
+        "For a folder of HDF5 files: attributes to make columns of, as `name` or `dataset/name`."
     )
     root: PathText | None = _option("The folder where a table's paths start, if not the table's own.")
     key: str | None = _option("The column that identifies a row, for `diff`, `seed` and `split`. A folder's is `path`.")
@@ -104,6 +109,7 @@ class Recipe(BaseModel):
     )
 
     size: PositiveInt | None = _option("Resize each image's shorter side to this, and crop the centre.")
+    max_size: PositiveInt | None = _option("Shrink images whose shorter side is larger. They keep their shape.")
     mode: Literal["RGB", "RGBA", "L", "native"] = _option("Image channels: RGB, RGBA, L (gray) or native.", "RGB")
     depth: Literal[8, 16] | None = _option("Scale images to 8 or 16 bits. Needed where some have more than 8.")
     decode: bool = _option("Store decoded images and audio instead of the files' own bytes.", False)
@@ -303,6 +309,11 @@ class Recipe(BaseModel):
 def suggest(name: str, known: list[str]) -> str:
     close = difflib.get_close_matches(name, known, 1, 0.5)
     return f" Did you mean {close[0]!r}?" if close else f" Known: {', '.join(known[:60])}."
+
+
+def is_yolo_yaml(head: bytes) -> bool:
+    """A `data.yaml` is a source, and no recipe has these keys."""
+    return all(re.search(rb"(?m)^(\xef\xbb\xbf)?(%b)\s*:" % key, head) for key in (b"names", b"train|val"))
 
 
 def is_code(text: str) -> bool:

@@ -178,6 +178,7 @@ def summary_section(summary: dict[str, Any]) -> Section:
     """What a run did, from its summary as JSON."""
     verb = "would be " if summary["dry_run"] else ""
     rows = [
+        ["source", summary["source"]] if summary["source"] else [],
         [
             "rows",
             "{rows:,} ({evaluated:,} {0}evaluated, {reused:,} reused, {skipped:,} skipped)".format(verb, **summary),

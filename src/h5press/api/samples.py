@@ -11,7 +11,7 @@ from PIL import Image
 from h5press.errors import H5pressError
 from h5press.format.arrays import LazyArray
 from h5press.format.audio import decode_audio
-from h5press.format.images import decode_image
+from h5press.format.images import Fit, decode_image
 from h5press.format.schema import Column
 from h5press.format.table import Table
 from h5press.format.types import as_numbers
@@ -66,7 +66,7 @@ def _sample(table: Table, column: Column, row: int, caption: str) -> Sample | No
             return Sample(caption, text=cells.values[:1200].tobytes().decode(errors="ignore")[:300])
         if leaf == "image":
             mode = "mask" if column.type.mode == "mask" else "native"
-            return Sample(caption, _thumbnail(decode_image(cells.values.tobytes(), mode, size=_SIDE)))
+            return Sample(caption, _thumbnail(decode_image(cells.values.tobytes(), mode, size=Fit(_SIDE))))
         if leaf == "audio":
             return Sample(caption, _waveform(decode_audio(cells.values.tobytes(), mono=True)[0][0]))
     except H5pressError:

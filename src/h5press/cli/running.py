@@ -14,10 +14,10 @@ from typing import Any
 from h5press.api.report import Section, as_markdown, as_text, summary_section
 from h5press.cli.arguments import given_options, parse_value
 from h5press.cli.outcome import Outcome, UsageError, say
-from h5press.errors import RecipeError
+from h5press.errors import RecipeError, is_url
 from h5press.flows.passwords import entrance
 from h5press.flows.server import connected
-from h5press.recipe import Recipe, anchor_paths
+from h5press.recipe import Recipe, anchor_paths, is_yolo_yaml
 
 
 class _Stderr(logging.Handler):
@@ -59,7 +59,9 @@ def _patient_runs() -> None:
 
 def _recipe_of(arguments: Namespace) -> Recipe:
     options, paths = given_options(arguments), arguments.paths
-    if paths[0].lower().endswith((".yaml", ".yml")) and len(paths) <= 2:
+    is_yaml = paths[0].lower().endswith((".yaml", ".yml")) and not is_url(paths[0])
+    is_yolo = is_yaml and os.path.isfile(paths[0]) and is_yolo_yaml(Path(paths[0]).read_bytes())
+    if is_yaml and not is_yolo and len(paths) <= 2:
         options |= dict(zip(("file", "output"), [os.path.abspath(paths[0]), *paths[1:]]))
     elif len(paths) == (1 if "arrays" in options else 2):
         options |= dict(zip(("output", "source"), reversed(paths)))

@@ -4,7 +4,7 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -33,6 +33,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "AVIF")
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _TIFF_SAMPLES, _TIFF_EXTRA_SAMPLES, _TIFF_SAMPLE_FORMAT = 258, 262, 277, 338, 339
 _WHITE_IS_ZERO, _RGB, _CMYK = 0, 2, 5
 _ASSOCIATED_ALPHA, _PLAIN_ALPHA, _SIGNED = 1, 2, 2
+_JPEG_QUALITY = 90
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -136,7 +137,18 @@ def refusing_truncated_files() -> Iterator[None]:
             ImageFile.LOAD_TRUNCATED_IMAGES = True
 
 
-def decode_image(data: bytes, mode: str, depth: int | None = None, size: int | None = None) -> Array:
+class Fit(NamedTuple):
+    """The shorter side is scaled to `side`, and with `crops` only the centre square is kept."""
+
+    side: int
+    crops: bool = True
+
+    def shape(self, first: float, second: float) -> tuple[int, int]:
+        scale = self.side / min(first, second)
+        return (self.side, self.side) if self.crops else (round(first * scale), round(second * scale))
+
+
+def decode_image(data: bytes, mode: str, depth: int | None = None, size: Fit | None = None) -> Array:
     """`mode` is RGB, RGBA, L, native, or mask, which keeps palette indices and has no channel axis for one channel."""
     with opened(data) as image:
         if image.format != "MPO" and (frames := getattr(image, "n_frames", 1)) > 1:  # a phone's MPO is one photo
@@ -199,9 +211,9 @@ def orientation(image: Image.Image) -> int:
     return int(found) if found in range(1, 9) else 1
 
 
-def _read_8_bit(image: Any, _: bytes, mode: str, depth: int | None, size: int | None) -> tuple[Array, Any]:
+def _read_8_bit(image: Any, _: bytes, mode: str, depth: int | None, size: Fit | None) -> tuple[Array, Any]:
     box = (0, 0, *image.size)
-    if size and mode != "mask" and (drafted := image.draft(None, (size, size))):
+    if size and mode != "mask" and (drafted := image.draft(None, (size.side, size.side))):
         box = drafted[1]
     image.load()
     if image.format != "JPEG" and image.format != "MPO":
@@ -223,7 +235,7 @@ def _read_8_bit(image: Any, _: bytes, mode: str, depth: int | None, size: int | 
     return (pixels * np.uint16(257) if depth == 16 and mode != "mask" else pixels), turn
 
 
-def _read_deep(image: Any, data: bytes, mode: str, depth: int | None, size: int | None) -> tuple[Array, Any]:
+def _read_deep(image: Any, data: bytes, mode: str, depth: int | None, size: Fit | None) -> tuple[Array, Any]:
     import imagecodecs
     import tifffile
 
@@ -273,15 +285,16 @@ def _convert_deep(pixels: Array, mode: str) -> Array:
     return np.concatenate([colour, alpha], axis=2) if mode == "RGBA" else colour
 
 
-def _resize(image: Image.Image, size: int, box: tuple[float, ...], nearest: bool) -> Image.Image:
+def _resize(image: Image.Image, size: Fit, box: tuple[float, ...], nearest: bool) -> Image.Image:
     """The centre square is the same however the image is turned, so it can be cut before turning."""
     width, height = box[2], box[3]
     side = min(width, height)
     centre = ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
-    return image.resize((size, size), Image.Resampling.NEAREST if nearest else Image.Resampling.BILINEAR, centre)
+    sampling = Image.Resampling.NEAREST if nearest else Image.Resampling.BILINEAR
+    return image.resize(size.shape(width, height), sampling, centre if size.crops else (0, 0, width, height))
 
 
-def _resize_deep(pixels: Array, size: int, nearest: bool) -> Array:
+def _resize_deep(pixels: Array, size: Fit, nearest: bool) -> Array:
     box = (0, 0, pixels.shape[1], pixels.shape[0])
     working = np.int32 if nearest and pixels.dtype.kind in "iu" else np.float32
     planes = [Image.fromarray(pixels[..., channel].astype(working)) for channel in range(pixels.shape[2])]
@@ -311,6 +324,23 @@ def kept_as_pil(data: bytes, tag: str) -> Image.Image:
             image.load()
             return cast(Image.Image, image)
     return as_pil(decode_kept(data, tag))
+
+
+def encode_image(channels: Array, is_lossy: bool) -> bytes:
+    """A file that `decode_image` gives these pixels from, or with `is_lossy` nearly these."""
+    import imagecodecs
+    import tifffile
+
+    pixels = np.ascontiguousarray(channels if channels.ndim == 2 else channels.transpose(1, 2, 0))
+    pixels, file = pixels[..., 0] if pixels.shape[2:] == (1,) else pixels, io.BytesIO()
+    if is_lossy and pixels.dtype == np.uint8 and pixels.shape[2:] in ((), (3,)):
+        return bytes(imagecodecs.jpeg8_encode(pixels, level=_JPEG_QUALITY))
+    if pixels.dtype in (np.uint8, np.uint16) and pixels.shape[2:] <= (4,):
+        return bytes(imagecodecs.png_encode(pixels))
+    if pixels.ndim > 2:
+        raise DataError(f"no image format holds {len(channels)} channels of {pixels.dtype}. Pass decode=True")
+    tifffile.imwrite(file, pixels, compression="zlib")
+    return file.getvalue()
 
 
 def as_pil(channels: Array) -> Image.Image:

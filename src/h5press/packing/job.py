@@ -52,7 +52,8 @@ class Live:
 
 @dataclass
 class Summary:
-    """What a run did. `evaluated` and `reused` count rows, and `skipped` bad inputs."""
+    """What a run did. `evaluated` and `reused` count rows, and `skipped` bad inputs. `source` says how
+    the source was understood."""
 
     path: str
     rows: int
@@ -67,6 +68,7 @@ class Summary:
     notes: list[str] = field(default_factory=list)
     skipped_rows: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    source: str = ""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -111,6 +113,7 @@ class Job:
         """Why the transforms' rows depend on each other, if they do. Such work cannot be carried on from."""
         self.touched = Touched(self.anchor)
         self.notes: list[str] = []
+        self.understood = ""
         self.seconds: dict[str, float] = {}
         self._warned: set[str] = set()
 
@@ -238,6 +241,7 @@ class Job:
             bytes=size,
             previous_digest=before,
             notes=self.notes,
+            source=self.understood,
             seconds=self.seconds,
             **counts,
         )

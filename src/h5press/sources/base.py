@@ -112,6 +112,10 @@ class Source:
     origin: tuple[str, str, int] | None = None
     """For a source that a recipe names as code: what builds it again."""
     factory: Any = None
+    form = "Python rows"
+    """What it was taken for, for the summary."""
+    splits: Sequence[str] = ()
+    audio_columns: Sequence[str] = ()
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -133,6 +137,19 @@ class Source:
 
     def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
         return transform(own_copy(self.item(index)))
+
+    def streamed(self, item: Any, transform: Callable[[Any], Any] | None) -> Any:
+        """The row for an item of `stream`."""
+        return transform(own_copy(item)) if transform else item
+
+    @property
+    def understood(self) -> str:
+        """As in "YOLO, 3 classes, splits train and val"."""
+        counts = [f"{len(names):,} class{'es' * (len(names) != 1)}" for names in self.classes.values()]
+        counts = [f"{count} of {name}" for count, name in zip(counts, self.classes)] if counts[1:] else counts
+        *others, last = self.splits or [""]
+        splits = f"splits {', '.join(others)} and {last}" if others else last and f"split {last}"
+        return ", ".join(filter(None, [self.form[:1].upper() + self.form[1:], *counts, splits]))
 
     def locate(self, index: int) -> str:
         """Where a user finds this input."""

@@ -5,8 +5,8 @@ import re
 from typing import NamedTuple
 
 from h5press.errors import RecipeError, is_bucket_url
-from h5press.sources.folders import as_listed_locally
 from h5press.sources.inputs import Files
+from h5press.sources.listing import as_listed_locally
 from h5press.storage.index import FIRST_INDEX, UNPUBLISHED, VERSIONS
 from h5press.storage.locate import natural_key
 from h5press.storage.remote.buckets import matching

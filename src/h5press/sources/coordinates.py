@@ -46,6 +46,6 @@ def refuse_coordinates(columns: Mapping[str, Sequence[Any]]) -> None:
     for name, cells in columns.items():
         if name in positions or any(_holds_coordinates(name, c) for c in cells[:_SAMPLE_ROWS]):
             raise RecipeError(
-                f"`size` crops and scales the images, and the coordinates in {name!r} would no longer fit them. Drop "
-                "`size`, and resize both in a transform; or leave that column out, or give it a kind with `columns`."
+                f"`size` and `max_size` resize the images, so the coordinates in {name!r} would not fit. If they "
+                "are x1, y1, x2, y2, give them the kind `boxes`. Else resize both in a transform, or leave them out."
             )

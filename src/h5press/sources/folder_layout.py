@@ -9,8 +9,8 @@ from h5press.errors import DataError
 from h5press.sources.classes import class_name
 from h5press.sources.split_names import as_splits, is_plainly_a_split, split_word, words_of
 
-_MEDIA = {"images", "image", "imgs", "img", "jpegimages", "wavs", "wav", "audio", "audios", "clips"}
-_WRAPPERS = _MEDIA | {"data", "dataset", "files", "unknown", "unlabeled", "unlabelled", "all"}
+MEDIA = {"images", "image", "imgs", "img", "jpegimages", "wavs", "wav", "audio", "audios", "clips"}
+_WRAPPERS = MEDIA | {"data", "dataset", "files", "unknown", "unlabeled", "unlabelled", "all"}
 _COUNTERPARTS = {
     *("mask", "masks", "label", "labels", "annotations", "gt", "truth", "groundtruth", "target", "targets"),
     *("seg", "segmentation", "segmentations", "segmentationclass", "depth", "noisy", "lr"),
@@ -64,10 +64,10 @@ def _tree(packed: dict[str, list[str]], other_folders: set[str]) -> _Node:
     return root
 
 
-def _role(name: str) -> str:
+def role_of(name: str) -> str:
     """`masks` for `train_masks` and `Masks2017`."""
     words = [word for word in words_of(name) if not word.isdigit() and not split_word(word) and word != "tr"]
-    return "".join(words) if "".join(words) in _MEDIA | _COUNTERPARTS else "".join(words[-1:])
+    return "".join(words) if "".join(words) in MEDIA | _COUNTERPARTS else "".join(words[-1:])
 
 
 def _are_named_after(stems: set[str], others: set[str]) -> bool:
@@ -128,8 +128,8 @@ class Layout:
     def _refuse_pairs(self, node: _Node) -> None:
         if self._are_listed(node) or not 2 <= len(node.children) + len(node.others) < _MANY:
             return
-        roles = {name: _role(name) for name in (*node.children, *sorted(node.others))}
-        media = next((name for name in node.children if roles[name] in _MEDIA), None)
+        roles = {name: role_of(name) for name in (*node.children, *sorted(node.others))}
+        media = next((name for name in node.children if roles[name] in MEDIA), None)
         for name in (name for name, role in roles.items() if role in _COUNTERPARTS):
             own = node.children[name].stems() if name in node.children else set()
             siblings = [other for other in node.children if roles[other] != roles[name] and own]
@@ -179,7 +179,7 @@ class Layout:
                 f"or list the files in a table. {_IF_CLASSES}",
             )
         for name, child in node.children.items():
-            if is_doubted and (has_splits or (name.lower() in _MEDIA and len(node.children) < _MANY)):
+            if is_doubted and (has_splits or (name.lower() in MEDIA and len(node.children) < _MANY)):
                 raise self._refusal(node, f"has a folder {name!r}, which is no name for a class. {_IF_CLASSES}")
             inner = {} if split or not all(map(is_plainly_a_split, child.children)) else as_splits(child.children)
             for part, own in [(child.children[key], value) for key, value in inner.items()] or [(child, split or "")]:

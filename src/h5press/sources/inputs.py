@@ -1,8 +1,9 @@
-"""Reads the files of a source, which may be objects in a bucket."""
+"""Reads the files of a source, which may be objects in a bucket or members of an archive."""
 
 import hashlib
 import io
 import os
+import tempfile
 import threading
 import time
 from collections import OrderedDict
@@ -17,6 +18,7 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.errors import DataError, is_bucket_url, is_machine_fault
 from h5press.format.types import MOST_VALUE_BYTES
+from h5press.sources.archives import Member
 from h5press.storage.index import new_name
 from h5press.storage.remote.buckets import MOST_REQUESTS, Status, download, fetch_whole, list_objects, status_of
 
@@ -35,6 +37,7 @@ class Files:
 
     def __init__(self) -> None:
         self.listed: dict[str, Status] = {}
+        self.members: dict[str, Member] = {}
         self._prefixes: tuple[str, ...] = ()
         self._ahead: dict[int, _ReadAhead] = {}
 
@@ -53,12 +56,41 @@ class Files:
             self.listed[url] = status_of(url)
         return self.listed[url]
 
+    def member(self, path: str) -> Member | None:
+        return self.members.get(path if is_bucket_url(path) else os.path.normpath(path)) if self.members else None
+
+    def is_on_disk(self, path: str) -> bool:
+        return not is_bucket_url(path) and not self.member(path)
+
+    def copy(self, path: str, target: str) -> None:
+        if member := self.member(path):
+            Path(target).write_bytes(member.read())
+        else:
+            download(path, target)
+
+    @contextmanager
+    def on_disk(self, path: str) -> Iterator[str]:
+        """For a library that needs a path."""
+        if self.is_on_disk(path):
+            yield path
+            return
+        with tempfile.NamedTemporaryFile(
+            suffix=".nii.gz" if path.lower().endswith(".nii.gz") else Path(path).suffix
+        ) as copy:
+            Path(copy.name).write_bytes(self.read(path))
+            yield copy.name
+
     def exists(self, path: str) -> bool:
+        if self.member(path):
+            return True
         with suppress(FileNotFoundError):
             return bool(self.status(path)) if is_bucket_url(path) else os.path.exists(path)
         return False
 
     def open(self, path: str) -> BinaryIO:
+        if member := self.member(path):
+            _check_size(member.size)
+            return io.BytesIO(member.read())
         if not is_bucket_url(path):
             return open(path, "rb", buffering=0)
         ahead = self._ahead.get(threading.get_ident())
@@ -108,6 +140,10 @@ def stamp_files(paths: Sequence[str], store: Files = LOCAL) -> tuple[int, bool]:
     stamp, newest = 1, 0
     try:
         for path in paths:
+            if member := store.member(path):
+                stamp = xxh3_64_intdigest(b"%d %d" % (member.archive.stamp[0], member.place), stamp)
+                newest = newest if member.archive.stamp[1] else time.time_ns() + _COARSEST_CLOCK_NS
+                continue
             if is_bucket_url(path):
                 stamp = xxh3_64_intdigest(repr(store.status(path)).encode(), stamp)
                 continue
@@ -149,13 +185,13 @@ class _ReadAhead:
 
 
 @contextmanager
-def downloaded(paths: Iterable[str], scratch: Path) -> Iterator[None]:
-    """Within it, `local_path` gives a copy of each of these that is an object. Tables are read more than once."""
-    copies = {url: str(scratch / f"{new_name()}.table") for url in filter(is_bucket_url, paths)}
+def downloaded(paths: Iterable[str], scratch: Path, store: Files) -> Iterator[None]:
+    """Within it, `local_path` gives a copy of each of these that is not on disk. Tables are read more than once."""
+    copies = {url: str(scratch / f"{new_name()}.table") for url in paths if not store.is_on_disk(url)}
     token = _copies.set(copies)
     try:
         with ThreadPoolExecutor(MOST_REQUESTS, "h5press-fetch") as threads:
-            list(threads.map(download, copies, copies.values()))
+            list(threads.map(store.copy, copies, copies.values()))
         yield
     finally:
         _copies.reset(token)

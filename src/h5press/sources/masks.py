@@ -1,13 +1,19 @@
 """A mask as a plain image of the indices that its file stores, lined up with its photo."""
 
-import io
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
 from h5press.errors import DataError
-from h5press.format.images import check_image, decode_image, opened, stretch_of_values, upright, upright_size
+from h5press.format.images import (
+    check_image,
+    decode_image,
+    encode_image,
+    opened,
+    stretch_of_values,
+    upright,
+    upright_size,
+)
 from h5press.storage.files import Array
 
 
@@ -24,16 +30,7 @@ def plain_mask(data: bytes, photos: Sequence[bytes]) -> bytes:
         indices = np.rint((brightest - indices if is_inverted else indices) / factor).astype(indices.dtype)
     if photos:
         indices = _lined_up(indices, upright_size(data)[2], list(map(upright_size, photos)))
-    if indices is decoded:
-        return data
-    file = io.BytesIO()
-    if indices.dtype in (np.uint8, np.uint16):
-        Image.fromarray(np.ascontiguousarray(indices)).save(file, "PNG")
-    else:
-        import tifffile
-
-        tifffile.imwrite(file, indices, compression="zlib")
-    return file.getvalue()
+    return data if indices is decoded else encode_image(indices, False)
 
 
 def _only_channel(channels: Array, mode: str) -> Array:

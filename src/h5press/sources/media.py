@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from h5press.errors import DataError, is_bucket_url
+from h5press.errors import DataError
 from h5press.format.audio_containers import check_whole
+from h5press.format.images import Fit
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
 from h5press.format.values import blob, numbers
@@ -17,6 +18,7 @@ from h5press.recipe import Recipe
 from h5press.sources.base import Source
 from h5press.sources.inputs import Files
 from h5press.sources.kept import Kept, transform_keeping_bytes
+from h5press.sources.tables.names import find_column
 
 _LIBRARIES = {"image": ("pillow", "imagecodecs"), "mask": ("pillow", "imagecodecs"), "audio": ("soundfile", "soxr")}
 _JPEG = b"\xff\xd8"
@@ -32,6 +34,10 @@ class MediaSource(Source):
         self.recipe = recipe
         self.kinds = kinds
 
+    @property
+    def _casts_audio(self) -> bool:
+        return any(find_column(name, self.audio_columns) for name in self.recipe.dtypes or ())
+
     def loaded(self, index: int) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -46,10 +52,12 @@ class MediaSource(Source):
 
             check_whole(data)
             sound, rate = decode_audio(data, recipe.sample_rate, recipe.mono)
-            decoded = recipe.decode or recipe.sample_rate or recipe.mono
+            decoded = recipe.decode or recipe.sample_rate or recipe.mono or self._casts_audio
             return numbers("tensor", sound) if decoded else Kept(blob(ValueType("audio"), data), sound), rate
         if kind in ("image", "mask"):
             return self._load_image(kind, data, photos), None
+        if kind == "bytes":
+            return data, None
         try:
             if kind == "npy":
                 return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False), None
@@ -68,12 +76,24 @@ class MediaSource(Source):
         except ValueError, TypeError, OverflowError:
             raise DataError(f"offset {offset!r} and duration {duration!r} must be numbers of seconds") from None
         wanted = stretch, self.recipe.sample_rate, self.recipe.mono
-        found = None if isinstance(file, bytes) or is_bucket_url(file) else seek_stretch(file, *wanted)
+        found = seek_stretch(file, *wanted) if isinstance(file, str) and self.store.is_on_disk(file) else None
         sound, rate = found or decode_stretch(file if isinstance(file, bytes) else self.store.read(file), *wanted)
         return numbers("tensor", sound), rate
 
+    def fit(self, height: int, width: int) -> Fit | None:
+        """How an image of that size is resized."""
+        size, most = self.recipe.size, self.recipe.max_size
+        return Fit(size) if size else Fit(most, crops=False) if most and min(height, width) > most else None
+
     def _load_image(self, kind: str, data: bytes, photos: Sequence[bytes]) -> Any:
-        from h5press.format.images import check_image, decode_image, mode_tag, refusing_truncated_files
+        from h5press.format.images import (
+            check_image,
+            decode_image,
+            encode_image,
+            mode_tag,
+            refusing_truncated_files,
+            upright_size,
+        )
         from h5press.sources.masks import plain_mask
 
         recipe = self.recipe
@@ -83,18 +103,37 @@ class MediaSource(Source):
                 data = plain_mask(data, photos)
             elif data[:2] != _JPEG:
                 check_image(data, mode, depth)
+            fit = self.fit(*upright_size(data)[:2]) if recipe.size or recipe.max_size else None
             if recipe.decode or recipe.size:
-                return numbers("tensor", decode_image(data, mode, depth, recipe.size))
-            # At an eighth of its size a JPEG is still parsed to its end, in half the time.
-            pixels = decode_image(data, mode, depth, 1 if data[:2] == _JPEG and not self.is_transformed else None)
+                return numbers("tensor", decode_image(data, mode, depth, fit))
+            if fit:
+                pixels = decode_image(data, mode, depth, fit)
+                data = encode_image(pixels, kind == "image" and _is_lossy(data))
+            if not fit or self.is_transformed:
+                # At an eighth of its size a JPEG is still parsed to its end, in half the time.
+                pixels = decode_image(
+                    data, mode, depth, Fit(1) if data[:2] == _JPEG and not self.is_transformed else None
+                )
         return Kept(blob(ValueType("image", mode=mode_tag(mode, depth)), data), pixels)
 
     def item(self, index: int) -> dict[str, Any]:
-        return {name: value.encoded if type(value) is Kept else value for name, value in self.loaded(index).items()}
+        return as_stored(self.loaded(index))
 
     def transformed(self, index: int, transform: Callable[[Any], Any]) -> Any:
-        row = self.loaded(index)
-        return transform_keeping_bytes(_flat(tuple(row)), list(row.values()), transform)
+        return as_transformed(self.loaded(index), transform)
+
+
+def as_stored(row: dict[str, Any]) -> dict[str, Any]:
+    return {name: value.encoded if type(value) is Kept else value for name, value in row.items()}
+
+
+def as_transformed(row: dict[str, Any], transform: Callable[[Any], Any]) -> Any:
+    return transform_keeping_bytes(_flat(tuple(row)), list(row.values()), transform)
+
+
+def _is_lossy(data: bytes) -> bool:
+    """JPEG, WebP in its lossy form, and AVIF."""
+    return data[:2] == _JPEG or data[8:16] == b"WEBPVP8 " or data[4:8] == b"ftyp"
 
 
 def text_encoding(recipe: Recipe) -> str:

@@ -120,6 +120,8 @@ def _functions_in(value: Any) -> list[Any]:
 class Columns(Source):
     """Columns of one length: lists, tensors, or arrays of any library that slices like NumPy."""
 
+    form = "columns of one length"
+
     def __init__(self, structure: Structure, leaves: list[Any], location: str) -> None:
         super().__init__(location)
         self._structure = structure
@@ -190,6 +192,7 @@ class BySplit(Source):
         self._parts = [
             (str(name), _as_rows(from_object(rows, f"{location}[{name!r}]"))) for name, rows in datasets.items()
         ]
+        self.splits = [name for name, _ in self._parts]
         self._ends = list(accumulate(part.length or 0 for _, part in self._parts))
         self.length = None if any(part.length is None for _, part in self._parts) else self._ends[-1]
 
@@ -251,12 +254,33 @@ def _as_rows(source: Source) -> Source:
     )
 
 
+def _from_hugging_face(dataset: Any, location: str) -> Source | None:
+    """One with images or audio is read as a table, which keeps their files' bytes."""
+    library = sys.modules.get("datasets")
+    has_splits = isinstance(dataset, getattr(library, "DatasetDict", ())) and bool(dataset)
+    if not has_splits and not isinstance(dataset, getattr(library, "Dataset", ())):
+        return None
+    from h5press.sources.formats.hugging_face import as_stream, holds_files, stated_classes
+
+    parts = dataset if has_splits else {"": dataset}
+    source: Source
+    if all(map(holds_files, parts.values())):
+        source = Frame(as_stream(parts, has_splits), location)
+    else:
+        source = BySplit(dataset, location) if has_splits else Indexed(dataset, location)
+        source.classes = stated_classes(parts)
+    source.form, source.splits = "a Hugging Face dataset", list(map(str, parts)) * has_splits
+    return source
+
+
 def from_object(dataset: Any, location: str) -> Source:
     data = sys.modules.get("torch.utils.data")
     if hasattr(dataset, "as_source") and (own := dataset.as_source()) is not None:
         return own  # type: ignore[no-any-return]
     source: Source
-    if BySplit.fits(dataset):
+    if (own := _from_hugging_face(dataset, location)) is not None:
+        source = own
+    elif BySplit.fits(dataset):
         source = BySplit(dataset, location)
     elif hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
         if not dataset.columns.is_unique:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,18 @@ from h5press.format.foreign import ForeignTable, UnevenError
 from h5press.format.opening import open_table
 from h5press.format.structure import Structure
 from h5press.recipe import Recipe, suggest
+from h5press.sources.archives import is_archive
 from h5press.sources.array_files import SliceFolder, is_tiff, open_npy, open_npz, open_tiff
 from h5press.sources.base import Reading, Source, shown_path
 from h5press.sources.bucket_listing import list_source
-from h5press.sources.folders import Folder, holds_media, list_files, suffix_of
+from h5press.sources.file_cells import FileCells
+from h5press.sources.folders import Folder
 from h5press.sources.inputs import Files
+from h5press.sources.listing import holds_media, list_files, suffix_of
 from h5press.sources.media import MediaSource
 from h5press.sources.objects import Columns, Frame
 from h5press.sources.packs import StoredRows
+from h5press.sources.scans import is_nifti, is_zarr, open_scan
 from h5press.sources.tables.layout import finished_files, path_columns
 from h5press.sources.tables.names import table_format
 from h5press.sources.volumes import Volumes
@@ -47,9 +52,11 @@ def open_path(reading: Reading) -> Source:
     path = recipe.source
     if path is None:
         raise RecipeError("There is no source. Name one, as in `source: photos`, or volumes with `arrays`.")
+    if (is_nifti(path) or is_zarr(path)) and (os.path.exists(path) or is_url(path)):
+        return Volumes({"raw": open_scan(path, scratch)}, path)
     if is_url(path):
         return _open_objects(path, reading)
-    if os.path.isdir(path) and not is_folder_pack(path):
+    if os.path.isdir(path) and not is_folder_pack(path) and not is_zarr(path):
         return _open_files(path, path, list_files(path, recipe.output), reading)
     if not os.path.exists(path) and (matches := outside_packs(expand_glob(path))):
         root = os.path.commonpath([os.path.dirname(match) for match in matches])
@@ -69,7 +76,7 @@ def open_path(reading: Reading) -> Source:
         return _open_files(file, os.path.dirname(file), [name], reading)
     raise RecipeError(
         f"{shown_path(file)} is not a kind of file that h5press packs: CSV, TSV, JSON Lines, Parquet, .txt, "
-        ".npy, .npz, TIFF or HDF5. For a Python file, name the dataset in it, as in data.py:dataset."
+        ".tar, .zip, .npy, .npz, TIFF, NIfTI or HDF5. For a Python file, name the dataset in it, as in data.py:dataset."
     )
 
 
@@ -77,12 +84,17 @@ def open_frame(frame: Frame, reading: Reading) -> Source:
     from h5press.sources.tables.source import TableSource
 
     source = TableSource(frame.location, {"the table": {}}, Files(), reading, frame.table)
-    source.kind = frame.kind
+    source.kind, source.info, source.splits = frame.kind, frame.info, frame.splits
     return source
 
 
 def _is_table_or_row(name: str) -> bool:
-    return bool(table_format(name)) or holds_media([name]) or suffix_of(name) == ".txt"
+    return (
+        bool(table_format(name))
+        or holds_media([name])
+        or suffix_of(name) in (".txt", ".yaml", ".yml")
+        or is_archive(name)
+    )
 
 
 def _open_matches(pattern: str, root: str, matches: list[str], reading: Reading, store: Files | None = None) -> Source:
@@ -102,7 +114,8 @@ def _existing(url: str) -> FileRef:
 def _open_objects(url: str, reading: Reading) -> Source:
     file, key = split_path(url, may_name_column=False)
     is_hdf5 = key or without_version(file)[1] or is_named_like_hdf5(file) or not is_bucket_url(url)
-    if is_hdf5 or (listing := list_source(url)) is None:
+    may_be_glob = is_bucket_url(url) and not key and re.search(r"[*?[]", url)
+    if (is_hdf5 and not may_be_glob) or (listing := list_source(url)) is None or (is_hdf5 and listing.paths == [url]):
         return _open_hdf5(_existing(file), key, reading.recipe)
     store, folder, paths = listing
     if folder:
@@ -115,8 +128,20 @@ def _open_objects(url: str, reading: Reading) -> Source:
 
 
 def _open_files(location: str, root: str, paths: list[str], reading: Reading, store: Files | None = None) -> Source:
-    store = store or Files()
-    where, is_chosen = shown_path(location), location != root
+    from h5press.sources.formats.listed import Tree
+    from h5press.sources.formats.recognition import inside_archives, recognise
+
+    tree, where, is_chosen = Tree(root, paths, store or Files(), reading), shown_path(location), location != root
+    archives = list(filter(is_archive, tree.ending(".tar", ".gz", ".tgz", ".zip")))
+    if archives and not holds_media(paths) and _are_the_data(archives, paths):
+        if not isinstance(
+            inside := inside_archives(location, replace(tree, paths=sorted(archives, key=natural_key))), Tree
+        ):
+            return inside
+        tree, is_chosen = inside, False
+    if source := recognise(location, tree):
+        return source
+    root, paths, store = tree.root, tree.paths, tree.store
     every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
     texts = sum(suffix_of(path) == ".txt" for path in paths) if every else 0
     finished = set(finished_files(where, paths) if every else ())
@@ -132,6 +157,14 @@ def _open_files(location: str, root: str, paths: list[str], reading: Reading, st
     if left_out := sorted(set(every).difference(tables)):
         source.notes.append(f"Left out {len(left_out):,} other files, such as {left_out[0]}.")
     return source
+
+
+def _are_the_data(archives: list[str], paths: list[str]) -> bool:
+    """A folder of tables or texts may have the archive that they came in beside them, and shards their statistics."""
+    others = sum(
+        suffix_of(path) == ".txt" or table_format(path) not in (None, "jsonl") or ".jsonl" in path for path in paths
+    )
+    return not others or (len(archives) > 1 and others <= len(archives))
 
 
 def _selected(arrays: dict[str, Any], recipe: Recipe, where: str) -> dict[str, Any]:
@@ -190,6 +223,8 @@ def _expanded(arrays: dict[str, str]) -> dict[str, str]:
 
 
 def _open_volume(path: str, scratch: Path) -> Any:
+    if is_nifti(path) or is_zarr(path):
+        return open_scan(path, scratch)
     if os.path.isdir(path) and not is_folder_pack(path):
         return SliceFolder(path, [name for name in list_files(path, None) if suffix_of(name) in images.SUFFIXES])
     if is_url(path):
@@ -206,14 +241,22 @@ def _open_volume(path: str, scratch: Path) -> Any:
 def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
     kinds = source.kinds if isinstance(source, MediaSource) else set()
     is_table = hasattr(source, "column_names")
+    is_declared, has_metadata = isinstance(source, FileCells), bool(isinstance(source, Folder) and source.metadata)
+    if recipe.size and recipe.max_size:
+        raise RecipeError("`size` crops images to a square, and `max_size` keeps their shape. Give one of them.")
     applies = {
-        "size mode depth": ("images", bool(kinds & {"image", "mask"})),
+        "size max_size mode depth": ("images", bool(kinds & {"image", "mask"})),
         "sample_rate mono": ("audio", "audio" in kinds),
         "decode": ("images and audio", bool(kinds & {"image", "mask", "audio"})),
-        "root": ("tables", is_table),
-        "columns header": ("tables", is_table or bool(isinstance(source, Folder) and source.metadata)),
+        "root": ("tables, and Python rows with `columns`", is_table or is_declared),
+        "attrs": ("a folder or glob of HDF5 files", hasattr(source, "has_attributes")),
+        "columns": ("tables and Python rows", is_table or is_declared or has_metadata),
+        "header": ("tables", is_table or has_metadata),
         "key": ("tables and folders", is_table or source.kind == "folder"),
-        "classes": ("folders by class, and a table's class columns", bool(source.classes) and source.kind != "hdf5"),
+        "classes": (
+            "folders by class, and a table's class columns",
+            bool(source.classes) and isinstance(source, MediaSource),
+        ),
         "select": (
             "tables, array files and packs",
             (is_table or source.kind in ("arrays", "hdf5")) and not recipe.arrays,

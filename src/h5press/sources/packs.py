@@ -47,7 +47,7 @@ class StoredRows(Source):
         self._structure = table.schema.structure if whole_items else Structure.flat(self._names)
         self.length = table.schema.length if rows is None else len(rows)
         self.info, self.user_attrs = table.value_record("info"), table.value_record("user_attrs")
-        self.tokenizer = table.tokenizer
+        self.tokenizer, self.form = table.tokenizer, "a pack" if table.manifest else "an HDF5 table"
         self.classes = {name: classes for name, classes in table.classes.items() if name in self._names}
 
     def identities(self) -> Array | None:

@@ -19,7 +19,7 @@ _SLAB_BYTES = 64 << 20
 class Volumes(Source):
     """With equal first axes they read as rows; otherwise as one row that holds them all."""
 
-    kind = "arrays"
+    kind, form = "arrays", "volumes"
 
     def __init__(self, arrays: dict[str, Any], location: str) -> None:
         super().__init__(location)

@@ -157,7 +157,7 @@ class Pipeline:
                 elif lacks_splits and recipe.split:
                     raise RecipeError("`batch_transform` must return a dict, to take the column 'split'.")
             if group.structure:
-                steps.cast_columns(group, self.dtypes)
+                steps.cast_columns(group, self.dtypes, source.audio_columns)
             for name, fixed in (task.fixed or {}).items():
                 if name in group.cells:
                     _check_fixed(name, group.cells[name], fixed)

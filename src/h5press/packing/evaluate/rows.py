@@ -23,7 +23,6 @@ from h5press.packing.evaluate.usual_rows import Odd, UsualRows
 from h5press.packing.pieces import Coverage, Group, Skipped, ranges_of
 from h5press.sources import code
 from h5press.sources.base import SKIP, Source
-from h5press.sources.copies import own_copy
 from h5press.sources.inputs import stamp_files
 from h5press.storage.buffers import keep_freed_memory
 from h5press.storage.scratch import here
@@ -185,10 +184,12 @@ class Evaluation:
         def streamed(index: int) -> Any:
             assert items is not None
             item = next_item(items, pipeline, index)
-            if transform is not None:
-                seed(index)
-                item = own_copy(item)
-            return apply(index, item)
+            if identifies:
+                self._identify(index, item)
+            if transform is None:
+                return source.streamed(item, None)
+            seed(index)
+            return source.streamed(item, lambda row: transform(row, (keys[index - self._origin],)))
 
         produce: Callable[[int], Any] = streamed
         if transform and not items:

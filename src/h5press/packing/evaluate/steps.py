@@ -2,7 +2,8 @@
 
 import inspect
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,6 +20,7 @@ from h5press.sources import code
 from h5press.sources.seeding import keeping_random_state, seed_everything
 from h5press.sources.tables.names import find_column
 
+_MOST_OVERSHOOT = 1.5
 _building = threading.Lock()
 
 
@@ -114,7 +116,15 @@ def dtype_name(dtype: Any) -> str:
     raise RecipeError(f"`dtypes` has {dtype!r}, which is not a numeric dtype such as float16, bfloat16 or uint8.")
 
 
-def cast_columns(group: Group, dtypes: dict[str, str]) -> None:
+def _as_samples(cells: Cells, name: str) -> Cells:
+    """On the scale of 16-bit files, whose samples so come back exactly. Resampling can overshoot a little."""
+    if len(beyond := np.flatnonzero(~(np.abs(cells.values) <= _MOST_OVERSHOOT))):
+        row = int(cells.offsets().searchsorted(beyond[0], "right")) - 1
+        raise CellError(row, f"column {name!r} has the sample {cells.values[beyond[0]]}, and int16 holds -1 to 1")
+    return replace(cells, values=np.rint(cells.values * 32768).clip(-32768, 32767))
+
+
+def cast_columns(group: Group, dtypes: dict[str, str], audio_columns: Sequence[str]) -> None:
     """Floats may round. Nothing may overflow, and integers may not change."""
     for wanted, dtype in dtypes.items():
         name = column_named(wanted, group, "dtypes")
@@ -123,6 +133,8 @@ def cast_columns(group: Group, dtypes: dict[str, str]) -> None:
             found = unify(cells.types_seen())
         except TypeConflictError:
             continue  # reported with both rows, once the scan has this group
+        if name in audio_columns and dtype == "int16" and cells.type.dtype in ("float32", "float64"):
+            cells = _as_samples(cells, name)
         if found.is_number:
             leaf = "array" if found.leaf == "pil" else found.leaf
             try:

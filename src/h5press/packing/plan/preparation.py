@@ -86,6 +86,10 @@ def open_source(job: Job) -> None:
     else:
         source = open_path(reading)
     source = open_frame(source, reading) if isinstance(source, Frame) else source
+    if recipe.columns and source.kind == "python" and not hasattr(source, "column_names"):
+        from h5press.sources.declared import Declared
+
+        source = Declared(source, recipe)
     if source.kind != "hdf5" and recipe.source and real_place(recipe.source) == job.output:
         raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
     refuse_ignored_options(source, recipe)
@@ -95,6 +99,7 @@ def open_source(job: Job) -> None:
         source.item(0)  # which explains why it cannot
     if source.length == 0:
         raise DataError(f"{shown_path(source.location)} is empty: there is nothing to pack.")
+    job.understood = source.understood
     for note in source.notes:
         job.note(note)
     job.handle.cache["context"] = Context(source, pipeline)

@@ -16,14 +16,14 @@ from h5press.errors import FileError
 from h5press.format.table import Table
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.sources.base import Source
-from h5press.sources.folders import list_files
+from h5press.sources.listing import list_files
 from h5press.storage.files import Array
 
 EVALUATION = 2
 """Raise it when the same input and options give other rows than before."""
 
-_ROW_OPTIONS = """select columns key header size mode depth decode sample_rate mono text_column end_token split split_by
-    seed encoding chat""".split()  # noqa: SIM905
+_ROW_OPTIONS = """select columns key header size max_size mode depth decode sample_rate mono text_column end_token
+    split split_by seed encoding chat attrs""".split()  # noqa: SIM905
 _CODE, _ARGUMENTS = "the transform's code, or a module or library that it uses", "`transform_args`"
 _SOURCE = "the source's code, column types or decoders"
 _MOST_REMEMBERED = 64

@@ -10,11 +10,12 @@ from h5press.errors import RecipeError
 from h5press.recipe import suggest
 from h5press.sources.base import hash_texts
 from h5press.sources.classes import number_labels
-from h5press.sources.tables.keys import labels_in
+from h5press.sources.tables.keys import labels_in, several_labels_in
 from h5press.sources.tables.names import find_column
 from h5press.sources.tables.parsed import File, ParsedTable
 from h5press.storage.files import Array
 
+CLASS_KINDS = ("class", "classes")
 ALL = slice(None)
 MIX = np.uint64(1_000_003)
 
@@ -40,7 +41,7 @@ class TableColumns:
         self.classes: dict[str, list[str]] = {}
         self.notes: list[str] = []
         self._numbers: dict[str, dict[str, int]] = {}
-        for name in (name for name, kind in self.meanings.items() if kind == "class"):
+        for name in (name for name, kind in self.meanings.items() if kind in CLASS_KINDS):
             self._number_classes(name, stored.get(name))
 
     def _stored_classes(self) -> dict[str, list[str]]:
@@ -48,7 +49,7 @@ class TableColumns:
         stored, reader = {}, self.parsed.reader
         for name, classes in reader.stored_classes.items():
             spelled = find_column(name, list(self.meanings)) or find_column(name, reader.recipe.select or [name])
-            if spelled and self.meanings.setdefault(spelled, "class") == "class":
+            if spelled and self.meanings.setdefault(spelled, "class") in CLASS_KINDS:
                 stored[spelled] = classes
         return stored
 
@@ -56,7 +57,8 @@ class TableColumns:
         if name not in file.labels:
             counts: Counter[str] = Counter()
             for number in self.parsed.numbers[path]:
-                labels, codes = labels_in(self.as_read(number, name))
+                read = several_labels_in if self.meanings[name] == "classes" else labels_in
+                labels, codes, *_ = read(self.as_read(number, name))
                 for label, count in zip(labels, np.bincount(codes).tolist()):
                     counts[label] += count
             file.labels[name] = dict(counts)
@@ -90,6 +92,11 @@ class TableColumns:
         return self._numbered(name, column) if name in self._numbers else column
 
     def _numbered(self, name: str, column: Any) -> Any:
+        if self.meanings[name] == "classes":
+            labels, codes, counts = several_labels_in(column)
+            numbers = np.array([self._numbers[name].get(label, -1) for label in labels], np.int64)[codes]
+            edges = np.r_[0, np.cumsum(numbers >= 0)][np.r_[0, np.cumsum(counts)]]
+            return pa.LargeListArray.from_arrays(edges, numbers[numbers >= 0])
         labels, codes = labels_in(column)
         return pa.array(list(map(self._numbers[name].get, labels)), pa.int64()).take(codes)
 
@@ -98,6 +105,9 @@ class TableColumns:
         facts = hashes + hash_texts([repr(self._from_paths[path])]) if self._from_paths[path] else hashes
         for name in self._numbers if len(facts) else ():
             found = [self._numbered(name, self.as_read(number, name)) for number in self.parsed.numbers[path]]
+            if self.meanings[name] == "classes":
+                facts = facts * MIX + hash_texts(list(map(str, pa.concat_arrays(found).to_pylist())))
+                continue
             facts = facts * MIX + (pa.concat_arrays(found).fill_null(-1).to_numpy() + 1).astype(np.uint64)
         return facts
 

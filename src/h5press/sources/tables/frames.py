@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,9 @@ from h5press.format.values import dumps
 from h5press.recipe import Recipe
 from h5press.sources.objects import from_pandas
 from h5press.sources.tables.arrow_cells import plain
-from h5press.sources.tables.parquet import MOST_BATCH_ROWS, ArrowReader, Hasher
-from h5press.sources.tables.reader import Batch, Findings, block_bytes, in_order
+from h5press.sources.tables.parquet import ArrowReader, Hasher, in_blocks, rows_each
+from h5press.sources.tables.reader import Batch, Findings, in_order
 from h5press.sources.tables.row_texts import row_hashes
-
-
-def _rows_each(rows: int, nbytes: int, columns: int) -> int:
-    """A power of two, so that batches stay as they are when rows are added."""
-    return min(MOST_BATCH_ROWS, 1 << (2 * block_bytes(columns) * rows // max(1, nbytes)).bit_length() >> 1) or 1
 
 
 class StreamReader(ArrowReader):
@@ -35,14 +31,9 @@ class StreamReader(ArrowReader):
         return {**vars(self), "_frame": None}
 
     def batches(self, path: str, findings: Findings) -> Iterator[Batch]:
-        def read(names: list[str]) -> Iterator[Any]:
-            for batch in (batch.select(names) for batch in stream):
-                step = _rows_each(len(batch), batch.nbytes, len(names))
-                yield from (batch.slice(start, step) for start in range(0, len(batch), step))
-
         try:
             stream = pa.RecordBatchReader.from_stream(self._frame)
-            yield from self._batches(path, stream.schema, findings, read)
+            yield from self._batches(path, stream.schema, findings, partial(in_blocks, stream))
         except pa.ArrowException as error:
             raise DataError(f"{path} cannot be read as a table: {error}") from None
 
@@ -53,7 +44,7 @@ class PandasReader(StreamReader):
     def batches(self, path: str, findings: Findings) -> Iterator[Batch]:
         self._adopt_names(path, list(self._frame.columns))
         columns, count = {name: _column_of(self._frame[name]) for name in self.used_names()}, len(self._frame)
-        step = _rows_each(count, sum(getattr(c, "nbytes", 64 * count) for c in columns.values()), len(columns))
+        step = rows_each(count, sum(getattr(c, "nbytes", 64 * count) for c in columns.values()), len(columns))
 
         def batch(start: int) -> Batch:
             own = {name: column[start : start + step] for name, column in columns.items()}

@@ -42,6 +42,8 @@ def _objects_in(texts: list[str]) -> Sequence[dict[str, Any]] | None:
 
 
 class JsonLinesReader(TableReader):
+    form = "JSON Lines"
+
     """A key that a line lacks is None there. An object inside a line stays one value."""
 
     def __init__(self, recipe: Recipe) -> None:

@@ -1,5 +1,6 @@
 """The keys of a table's rows, and the labels in its class columns. Splits and seeds depend on them."""
 
+import ast
 import os
 import unicodedata
 from collections import Counter
@@ -11,7 +12,8 @@ import pyarrow as pa
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from h5press.errors import DataError
-from h5press.format.values import dumps
+from h5press.format.nested import Typed
+from h5press.format.values import dumps, from_typed
 from h5press.sources.base import hash_numbers
 from h5press.sources.classes import class_name
 from h5press.sources.tables.arrow_cells import distinct, is_gap, python_values
@@ -79,8 +81,30 @@ def labels_in(column: Any) -> tuple[list[str], Array]:
     try:
         codes = np.array([places.setdefault(cell, len(places)) for cell in python_values(column)])
     except TypeError:
-        raise DataError("A class must be one name or number, not a list. Encode several with a transform.") from None
+        raise DataError(
+            "A class must be one name or number, not a list. For several, use the kind `classes`."
+        ) from None
     return list(map(_label, places)), codes
+
+
+def several_labels_in(column: Any) -> tuple[list[str], Array, Array]:
+    """As `labels_in`, for the labels of all rows end to end, with the number that each row has."""
+    rows = list(map(listed_labels, python_values(column)))
+    labels, codes = labels_in([label for row in rows for label in row])
+    return labels, codes.astype(np.int64), np.array(list(map(len, rows)), np.int64)
+
+
+def listed_labels(cell: Any) -> list[Any]:
+    """A list, or text such as `cat; dog` or `['cat', 'dog']`."""
+    cell = from_typed(cell) if type(cell) is Typed else cell
+    if not isinstance(cell, str):
+        listed = cell.tolist() if hasattr(cell, "tolist") else cell
+        return [label for label in (listed if isinstance(listed, list | tuple) else [listed]) if not is_gap(label)]
+    if cell.lstrip().startswith("["):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return listed_labels(ast.literal_eval(cell.strip()))
+    separator = next((mark for mark in ";|" if mark in cell), ",")
+    return [label for label in cell.split(separator) if label.strip()]
 
 
 def _label(cell: Any) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-_FORMATS = {"csv": "csv", "tsv": "csv", "parquet": "parquet", "pq": "parquet"}
+_FORMATS = {"csv": "csv", "tsv": "csv", "parquet": "parquet", "pq": "parquet", "arrow": "arrow"}
 _FORMATS |= dict.fromkeys(("jsonl", "ndjson", "json"), "jsonl")
 _SUFFIX = re.compile(rf"\.({'|'.join(_FORMATS)})(\.gz|\.zst)?$", re.I)
 STRETCH_COLUMNS = ("offset", "duration")

@@ -2,8 +2,7 @@
 
 import base64
 import io
-import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -17,10 +16,12 @@ from h5press.sources.base import shown_path
 from h5press.sources.inputs import local_path
 from h5press.sources.tables.arrow_cells import is_gap, plain, python_values
 from h5press.sources.tables.arrow_types import OwnType, is_uneven
+from h5press.sources.tables.features import class_names, features_in, file_hashes, media_kinds
 from h5press.sources.tables.reader import Batch, Findings, TableReader, as_floats, block_bytes, in_order
 from h5press.sources.tables.row_texts import row_hashes, row_texts
 
 MOST_BATCH_ROWS = 1 << 18
+_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 _PROBED_ROWS, _UNPROBED_ROWS = 16, 1024
 
 
@@ -54,6 +55,8 @@ class ArrowReader(TableReader):
 
     def _batches(self, path: str, schema: Any, findings: Findings, read: Any) -> Iterator[Batch]:
         """`read` gives the batches of the columns that it is given the names of."""
+        self.state_kinds(media_kinds(features := features_in(schema)))
+        self.form = "a Hugging Face dataset" if features else self.form
         stored, used = dict(zip(self._adopt_names(path, schema.names), schema.names)), self.used_names()
         where = shown_path(path)
         wanted = self.names if (self.reads_whole_rows and self.hashes_rows) or not used else used
@@ -63,7 +66,8 @@ class ArrowReader(TableReader):
             hasher, hashes = Hasher(), None
             hasher.add_arrow(columns)
             if self.hashes_rows:
-                hashes = row_hashes([columns[n] if n in columns else _left_out(batch[stored[n]]) for n in wanted])
+                hashed = {n: file_hashes(columns[n]) if n in self.stated_kinds else columns[n] for n in used}
+                hashes = row_hashes([hashed[n] if n in hashed else _left_out(batch[stored[n]]) for n in wanted])
             prepared = Batch(range(len(batch)), columns, hasher.hash.intdigest(), hashes)
             return prepared, [name for name in used if is_uneven(columns[name])]
 
@@ -72,7 +76,12 @@ class ArrowReader(TableReader):
             yield batch._replace(lines=range(done + 1, (done := done + len(batch.lines)) + 1))
             uneven.update(names)
         encoded = base64.b64encode(schema.remove_metadata().serialize()).decode()
-        findings |= {"schema": encoded, "uneven": sorted(uneven), "classes": _classes_in(schema), "has_rows": done > 0}
+        findings |= {
+            "schema": encoded,
+            "uneven": sorted(uneven),
+            "classes": class_names(features),
+            "has_rows": done > 0,
+        }
 
     def adopt(self, path: str, findings: Findings) -> None:
         schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(findings["schema"])))
@@ -100,7 +109,40 @@ class ArrowReader(TableReader):
         return own.restore(python_values(column)) if own and own.needs_restoring else column
 
 
+class ArrowFileReader(ArrowReader):
+    """Arrow's stream format, as Hugging Face saves it, or its file format."""
+
+    form = "an Arrow table"
+
+    def batches(self, path: str, findings: Findings) -> Iterator[Batch]:
+        try:
+            with pa.OSFile(local_path(path)) as file:
+                is_file_format, _ = file.read(6) == b"ARROW1", file.seek(0)
+                opened = pa.ipc.open_file(file) if is_file_format else pa.ipc.open_stream(file)
+                stored = map(opened.get_batch, range(opened.num_record_batches)) if is_file_format else opened
+                yield from self._batches(path, opened.schema, findings, partial(in_blocks, stored))
+                if not is_file_format and file.read_at(8, file.size() - 8) != _END_OF_STREAM:
+                    raise pa.ArrowInvalid("it is cut short")
+        except (pa.ArrowException, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise DataError(f"{shown_path(path)} cannot be read as Arrow: {error}") from None
+
+
+def rows_each(rows: int, nbytes: int, columns: int) -> int:
+    """A power of two, so that batches stay as they are when rows are added."""
+    return min(MOST_BATCH_ROWS, 1 << (2 * block_bytes(columns) * rows // max(1, nbytes)).bit_length() >> 1) or 1
+
+
+def in_blocks(batches: Iterable[Any], names: list[str]) -> Iterator[Any]:
+    for batch in (batch.select(names) for batch in batches):
+        step = rows_each(len(batch), batch.nbytes, len(names))
+        yield from (batch.slice(start, step) for start in range(0, len(batch), step))
+
+
 class ParquetReader(ArrowReader):
+    form = "a Parquet table"
+
     def batches(self, path: str, findings: Findings) -> Iterator[Batch]:
         with _opened(path) as file:
             yield from self._batches(path, file.schema_arrow, findings, partial(_read, file))
@@ -135,19 +177,6 @@ def _read(file: Any, names: list[str]) -> Iterator[Any]:
         count = -(-rows // (1 + int(max(rows * row_bytes / (2 * block), rows / MOST_BATCH_ROWS))))
         yield from file.iter_batches(max(1, count), groups, names)
         groups, rows, size = [], 0, 0
-
-
-def _classes_in(schema: Any) -> dict[str, list[str]]:
-    """As Hugging Face writes them."""
-    with suppress(KeyError, ValueError, AttributeError):
-        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
-        return {
-            name: list(map(str, feature["names"]))
-            for name, feature in features.items()
-            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
-            if name in schema.names and pa.types.is_integer(schema.field(name).type)
-        }
-    return {}
 
 
 def _left_out(column: Any) -> Any:

@@ -120,7 +120,7 @@ class ParsedTable:
 
     @contextmanager
     def _reading(self, files: dict[str, File], scratch: Path) -> Iterator[Iterator[Iterator[Batch]]]:
-        with downloaded(files, scratch), _without_collecting(), closing(self._begun(files)) as begun:
+        with downloaded(files, scratch, self._store), _without_collecting(), closing(self._begun(files)) as begun:
             yield begun
 
     def _begun(self, files: dict[str, File]) -> Generator[Iterator[Batch]]:

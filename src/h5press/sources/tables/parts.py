@@ -21,6 +21,7 @@ class Parts(Source):
         super().__init__(rows.location)
         self._rows, self._columns, self._parsed = rows, columns, columns.parsed
         self.kind, self.classes, self.notes = rows.kind, rows.classes, rows.notes
+        self.form, self.splits = rows.form, rows.splits
         self.row_counts, self.length = self._parsed.counts, len(self._parsed.counts)
         self._structure = Structure.flat(list(columns.sources))
         self._own_names = dict(zip(self._structure.names, columns.sources))

@@ -65,8 +65,8 @@ def in_order[T, R](function: Callable[[T], R], items: Iterable[T]) -> Iterator[R
 class TableReader:
     """Reads the files of one table. The types are settled only after the findings of all of them have been adopted."""
 
-    unit = "line"
-    is_in_memory = False
+    form, unit = "a table", "line"
+    is_in_memory = has_stated_files = False
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
@@ -76,8 +76,19 @@ class TableReader:
         self.kinds: dict[str, str] = {}
         self.stored_classes: dict[str, list[str]] = {}
         """The names of the classes that the files' columns hold by number."""
+        self.stated_kinds: dict[str, str] = {}
         self.hashes_rows = self.is_transformed = False
         self.reads_whole_rows = not recipe.select
+
+    def state_kinds(self, kinds: Mapping[str, str]) -> None:
+        """Takes what the files say of their columns as if the recipe had, unless that says otherwise."""
+        given, select = self.recipe.columns or {}, self.recipe.select
+        spelled = {find_column(name, select or [name]): kind for name, kind in kinds.items()}
+        if new := {name: kind for name, kind in spelled.items() if name and not find_column(name, list(given))}:
+            self.recipe = self.recipe.model_copy(update={"columns": new | given})
+            self.stated_kinds |= new
+            self.hashes_rows = True
+        self.has_stated_files |= bool(kinds)
 
     def batches(self, path: str, findings: Findings) -> Iterator[Batch]:
         """`findings` are filled in by the end."""

@@ -2,7 +2,6 @@
 
 import bisect
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -12,16 +11,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5press.errors import DataError, FileError, is_bucket_url, refuse_secret_in
+from h5press.errors import DataError, FileError, is_bucket_url
 from h5press.format.encode import concatenate
 from h5press.format.structure import Structure
 from h5press.format.table import Table
-from h5press.format.values import whole
 from h5press.recipe import Recipe
 from h5press.sources.base import Inputs, Reading, Source, identities_of, numbered_repeats, shown_path
 from h5press.sources.coordinates import refuse_coordinates
+from h5press.sources.file_cells import FILE_KINDS, FileCells
 from h5press.sources.inputs import Files
-from h5press.sources.media import MediaSource
 from h5press.sources.tables.arrow_cells import python_values, to_cells
 from h5press.sources.tables.columns import MIX, TableColumns
 from h5press.sources.tables.csv.reader import CsvReader
@@ -29,14 +27,13 @@ from h5press.sources.tables.frames import PandasReader, StreamReader
 from h5press.sources.tables.json_lines import JsonLinesReader
 from h5press.sources.tables.keys import content_identities, keys_in, numbered, spelled_alike
 from h5press.sources.tables.names import find_column, stretch_columns, table_format
-from h5press.sources.tables.parquet import ParquetReader
+from h5press.sources.tables.parquet import ArrowFileReader, ParquetReader
 from h5press.sources.tables.parsed import ParsedTable
 from h5press.sources.tables.parts import Parts
 from h5press.sources.tables.reader import TableReader
 from h5press.storage.files import Array
 from h5press.storage.remote.buckets import common_folder
 
-_FILE_KINDS = ("image", "mask", "audio", "npy")
 _STRETCH = "\0stretch"
 _WINDOW_ROWS = 1024
 
@@ -51,19 +48,16 @@ class _Window(NamedTuple):
     errors: Mapping[int, str]
 
 
-class TableSource(MediaSource):
+class TableSource(FileCells):
     kind = "table"
 
     def __init__(
         self, location: str, files: dict[str, dict[str, Any]], store: Files, reading: Reading, frame: Any = None
     ) -> None:
         """`files` has each path, with the columns that the path itself stands for. A `frame` has one made-up path."""
-        recipe, meanings = reading.recipe, reading.recipe.columns or {}
-        super().__init__(location, recipe, set(meanings.values()), store)
-        file_columns = [name for name, kind in meanings.items() if kind in _FILE_KINDS]
-        self.has_files, self.is_plain_data, self._is_frame = bool(file_columns), not file_columns, frame is not None
-        self._key_column = recipe.key or next(iter(file_columns), None)
-        self._needs_keys = bool(self._key_column or recipe.split or recipe.seed is not None or reading.has_costly_rows)
+        super().__init__(location, recipe := reading.recipe, set(), store)
+        self._is_frame = frame is not None
+        self._take_kinds(reading)
         previous = None if self.has_files else reading.previous
         try:
             self._read(files, reading._replace(previous=previous), frame)
@@ -71,17 +65,31 @@ class TableSource(MediaSource):
             if frame is not None or all(file.known_from is None for file in self._parsed.files.values()):
                 raise
             self._read(files, reading._replace(previous=None), frame)  # in full, so that an error names its line
+        self.recipe = recipe = self._parsed.reader.recipe  # with the kinds that the files themselves state
+        self._take_kinds(reading)
+        self.form = self._parsed.reader.form
+        self.splits = list(dict.fromkeys(str(found["split"]) for found in files.values() if "split" in found))
         self.length, self.classes = self._parsed.starts[-1], self._columns.classes
         self.notes = self._parsed.reader.notes + self._columns.notes
-        self._file_columns = [name for name in file_columns if name in self._columns.sources]
+        self.declare({name: kind for name, kind in self._columns.meanings.items() if name in self._columns.sources})
+        self.allows_gaps = self._parsed.reader.has_stated_files
         self._stretch_columns = stretch_columns(self._columns.names) if "audio" in self.kinds else []
         self._window: _Window | None = None
         self._held: tuple[int, dict[str, Any]] = -1, {}
-        self._keys = self._read_keys(self._key_column, previous) if self._key_column else None
+        self._keys = (
+            self._read_keys(self._key_column, None if self.has_files else previous) if self._key_column else None
+        )
         if self.has_files and (is_bucket_url(recipe.root or location) or self._names_urls()):
             self._list_objects()
-        if recipe.size:
+        if recipe.size or recipe.max_size:
             refuse_coordinates({n: c for n, c in self._window_at(0).columns.items() if n not in self._columns.meanings})
+
+    def _take_kinds(self, reading: Reading) -> None:
+        recipe, self.kinds = self.recipe, set((self.recipe.columns or {}).values())
+        file_columns = [name for name, kind in (recipe.columns or {}).items() if kind in FILE_KINDS]
+        self.has_files, self.is_plain_data = bool(file_columns), not file_columns
+        self._key_column = recipe.key or next(iter(file_columns), None)
+        self._needs_keys = bool(self._key_column or recipe.split or recipe.seed is not None or reading.has_costly_rows)
 
     def _read(self, files: dict[str, dict[str, Any]], reading: Reading, frame: Any) -> None:
         recipe, where = self.recipe, shown_path(self.location)
@@ -110,11 +118,11 @@ class TableSource(MediaSource):
                 hashes = parsed.hashes(path)[done : (done := done + int(parsed.counts[number]))]
                 spelled = find_column(column, parsed.outline(number).names) or column  # files may differ in case
                 keys += keys_in(self._columns.as_read(number, spelled), hashes)
-        return numbered_repeats(spelled_alike(keys) if self._columns.meanings.get(column) in _FILE_KINDS else keys)
+        return numbered_repeats(spelled_alike(keys) if self._columns.meanings.get(column) in FILE_KINDS else keys)
 
     def _names_urls(self) -> bool:
         numbers = range(len(self._parsed.paths))
-        columns = (python_values(self._columns.as_read(at, name)) for name in self._file_columns for at in numbers)
+        columns = (python_values(self._columns.as_read(at, name)) for name in self.file_columns for at in numbers)
         return any("://" in "\n".join([cell for cell in cells if type(cell) is str]) for cells in columns)
 
     def _list_objects(self) -> None:
@@ -122,7 +130,7 @@ class TableSource(MediaSource):
         by_bucket: dict[str, list[str]] = defaultdict(list)
         for url in filter(is_bucket_url, chain.from_iterable(map(self.files, range(self.length or 0)))):
             by_bucket["/".join(url.split("/")[:3])].append(url)
-        for urls in by_bucket.values():
+        for urls in () if self.store.members else by_bucket.values():
             self.store.list_below(common_folder(urls))
 
     @property
@@ -134,7 +142,7 @@ class TableSource(MediaSource):
         return {**kept, "_keys": None, "_window": None, "_held": (-1, {})}
 
     def in_parts(self) -> Source:
-        if self._needs_keys or self._parsed.has_errors:
+        if self._needs_keys or self._parsed.has_errors or "boxes" in self.kinds:
             return self
         parts = Parts(self, self._columns)
         return parts if parts.is_regular() else self
@@ -171,7 +179,12 @@ class TableSource(MediaSource):
         return Inputs(None, self.facts(), numbered(hashes, self._identities) if self._needs_keys else hashes)
 
     def settings(self) -> Any:
-        return super().settings(), self._parsed.reader.kinds, list(self._columns.sources.items())
+        return (
+            super().settings(),
+            self._parsed.reader.kinds,
+            list(self._columns.sources.items()),
+            *self._parsed.reader.stated_kinds.items(),
+        )
 
     def records(self) -> dict[str, bytes]:
         return {} if self.has_files else self._parsed.records()
@@ -214,7 +227,7 @@ class TableSource(MediaSource):
         return window
 
     def columns(self, start: int, stop: int) -> tuple[Structure, list[Any]] | None:
-        if self.has_files:
+        if self.has_files or "boxes" in self.kinds:
             return None
         parsed, parts = self._parsed, []
         for number in range(self._batch_of(start), self._batch_of(stop - 1) + 1):
@@ -233,67 +246,26 @@ class TableSource(MediaSource):
         return Structure.flat(self.column_names), found
 
     def loaded(self, index: int) -> dict[str, Any]:
-        window, meanings = self._window_at(index), self._columns.meanings
+        window = self._window_at(index)
         if index - window.first in window.errors:
             raise DataError(window.errors[index - window.first])
         position = index - window.rows.start
         row = {name: window.columns[name][position] for name in self._columns.sources}
         stretch = window.columns[_STRETCH][position] if self._stretch_columns else None
-        photos: list[bytes] = []
-        files = {}
-        for name in sorted(self._file_columns, key=lambda name: meanings[name] == "mask"):
-            files[name] = self._load_cell(name, row[name], window.path, photos, stretch)
-        loaded: dict[str, Any] = {}
-        for name, cell in row.items():
-            loaded[name], rate = files.get(name) or (whole(cell) if type(cell) is dict else cell, None)
-            if rate:
-                shared = list(meanings.values()).count("audio") > 1 or "sample_rate" in row
-                loaded[f"{name}_sample_rate" if shared else "sample_rate"] = rate
-        return loaded
-
-    def _load_cell(self, name: str, cell: Any, table: str, photos: list[bytes], stretch: Any) -> tuple[Any, int | None]:
-        """An image is added to `photos`, for the row's masks."""
-        kind, path = self._columns.meanings[name], self._path_in(cell, table)
-        data: Any = cell.get("bytes") if isinstance(cell, dict) else cell
-        if path is None and not isinstance(data, bytes):
-            raise DataError(f"column {name!r} names no file: it holds {cell!r:.60}")
-        try:
-            if kind == "audio" and stretch and stretch != (None, None):
-                return self.load_stretch(path or data, *stretch)
-            data = data if path is None else self.store.read(path)
-            photos += [data] * (kind == "image")
-            return self.load(kind, data, photos)
-        except FileNotFoundError, IsADirectoryError, NotADirectoryError:
-            start = "`root`" if self.recipe.root else "the table's folder; `root` names another"
-            raise DataError(f"column {name!r}: there is no file {path}. Paths start at {start}") from None
-        except DataError as error:
-            raise DataError(f"column {name!r}, {shown_path(path) if path else 'embedded file'}: {error}") from None
-
-    def _path_in(self, cell: Any, table: str) -> str | None:
-        """Hugging Face's Parquet files hold a file as {bytes, path}."""
-        if isinstance(cell, dict):
-            cell = None if cell.get("bytes") else cell.get("path")
-        if not isinstance(cell, str) or not cell.strip() or "\0" in cell:
-            return None
-        root, typed = self.recipe.root or os.path.dirname(table), cell.strip().replace("\\", "/")
-        if typed == cell and cell.isascii():
-            return _joined(root, cell)
-        spellings = (typed, cell, unicodedata.normalize("NFC", typed), unicodedata.normalize("NFD", typed))
-        paths = list(dict.fromkeys(filter(None, (_joined(root, spelling) for spelling in spellings))))
-        return next(filter(self.store.exists, paths), paths[0]) if paths[1:] else next(iter(paths), None)
+        return self.load_row(row, os.path.dirname(window.path), stretch)
 
     def path_named(self, index: int, column: str) -> str | None:
         window = self._window_at(index)
-        if index - window.first in window.errors:
+        if index - window.first in window.errors and not self._is_frame:
             raise DataError(f"{self.locate(index)}: {window.errors[index - window.first]}.")
-        return self._path_in(window.columns[column][index - window.rows.start], window.path)
+        return self.path_in(window.columns[column][index - window.rows.start], os.path.dirname(window.path))
 
     def files(self, index: int) -> list[str]:
-        if not self._file_columns:
+        if not self.file_columns:
             return []
-        window = self._window_at(index)
-        cells = (window.columns[name][index - window.rows.start] for name in self._file_columns)
-        return [path for cell in cells if (path := self._path_in(cell, window.path))]
+        window, named = self._window_at(index), (name for name in self.meanings if name in self.file_columns)
+        cells = {name: window.columns[name][index - window.rows.start] for name in named}
+        return self.files_in(cells, os.path.dirname(window.path))
 
     def locate(self, index: int) -> str:
         parsed, number = self._parsed, self._batch_of(index)
@@ -303,24 +275,16 @@ class TableSource(MediaSource):
         return f"{shown_path(parsed.paths[number])}, {parsed.reader.unit} {line} (row {index})"
 
 
-def _joined(root: str, cell: str) -> str | None:
-    """None for a URL without a key, and for a path that leaves its bucket: it must not name a local file."""
-    if is_bucket_url(cell):
-        refuse_secret_in(cell)
-        return cell if all(cell.split("/")[2:]) and cell.count("/") > 2 else None
-    if not is_bucket_url(root):
-        return os.path.join(root, cell)
-    scheme, _, bucket, *folders = root.split("/")
-    key = os.path.normpath(os.path.join("", *folders, cell))
-    return None if key.split("/")[0] in ("", ".", "..") else f"{scheme}//{bucket}/{key}"
-
-
 def _reader_for(location: str, paths: Iterable[str], recipe: Recipe) -> TableReader:
     formats = set(map(table_format, paths))
     if len(formats) > 1:
         raise DataError(f"{shown_path(location)} mixes {' and '.join(sorted(map(str, formats)))} files. Use a glob.")
-    return {"csv": CsvReader, "jsonl": JsonLinesReader, "parquet": ParquetReader}[str(formats.pop())](recipe)
+    return {"csv": CsvReader, "jsonl": JsonLinesReader, "parquet": ParquetReader, "arrow": ArrowFileReader}[
+        str(formats.pop())
+    ](recipe)
 
 
 def _frame_reader(frame: Any, recipe: Recipe) -> TableReader:
+    if isinstance(frame, TableReader):
+        return frame
     return (PandasReader if hasattr(frame, "iloc") else StreamReader)(recipe, frame)

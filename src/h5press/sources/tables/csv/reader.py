@@ -93,6 +93,8 @@ class _File:
 
 
 class CsvReader(TableReader):
+    form = "a CSV table"
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._types: dict[str, ColumnType] = {}
