@@ -2,8 +2,8 @@
 
 python benchmarks/run.py [PART ...] [--write-docs]
 
-A part is rows, storage, readers, training, sources, tables, rebuilds, folders, buckets or scale, or a function in
-one, such as scale.coordinator.
+A part is rows, storage, readers, training, sources, formats, tables, rebuilds, folders, buckets or scale, or a
+function in one, such as scale.coordinator.
 """
 
 import argparse
@@ -17,7 +17,19 @@ import tempfile
 import warnings
 from pathlib import Path
 
-PARTS = ["rows", "storage", "readers", "training", "sources", "tables", "rebuilds", "folders", "buckets", "scale"]
+PARTS = [
+    "rows",
+    "storage",
+    "readers",
+    "training",
+    "sources",
+    "formats",
+    "tables",
+    "rebuilds",
+    "folders",
+    "buckets",
+    "scale",
+]
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 

@@ -17,7 +17,7 @@ from xxhash import xxh3_128_digest
 
 import h5press
 from h5press.format.audio import decode_audio
-from h5press.format.images import decode_image
+from h5press.format.images import Fit, decode_image
 from h5press.sources.folders import Folder
 from h5press.sources.inputs import Files
 from h5press.sources.listing import list_files
@@ -91,7 +91,7 @@ def decoding():
     paths = photo_folder("photos", 4000, PHOTO_SIZE)
     yield from against_pool("pack a dataset that decodes JPEGs", Photos(paths), resized, paths)
     yield from against_pool("pack an image folder", "photos", checked_bytes, paths)
-    resize = partial(from_file, partial(decode_image, mode="RGB", size=224))
+    resize = partial(from_file, partial(decode_image, mode="RGB", size=Fit(224)))
     yield from against_pool("pack an image folder, size=224", "photos", resize, paths, size=224)
     Path("photos.csv").write_text("file,label\n" + "".join(f"{path},{path.parent.name}\n" for path in paths))
     options = {"size": 224, "columns": {"file": "image"}}

@@ -105,7 +105,8 @@ def packed():
     loader = h5press.pack_to_hdf(Rows([{"input_ids": row} for row in tokens]), "gsm8k.h5").loader(**options)
     total, sizes = sum(map(len, tokens)), [[batch["input_ids"].numel() for batch in loader] for _ in range(20)]
     without_last = np.mean(np.sort(sizes)[:, 1:]) / 4096
-    shares = f"{total / len(loader) / 4096:.1%} of {len(loader)} batches (no fewer than {-(-total // 4096)} could hold it), {without_last:.1%} without the last"
+    shares = f"{total / len(loader) / 4096:.1%} of {len(loader)} batches, of which {-(-total // 4096)} are the fewest; "
+    shares += f"{without_last:.1%} without the last"
     yield fact("packed batches of 4,096 tokens, the corpus's part of GSM8K: how full (target: 99%)", shares)
     many = [{"input_ids": tokens[row]} for row in generator().integers(len(tokens), size=1_000_000)]
     ds, theirs = h5press.pack_to_hdf(Rows(many), "many.h5"), datasets.Dataset.from_list(many[:50_000])

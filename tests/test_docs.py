@@ -20,7 +20,9 @@ def blocks(name, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("name", ["README.md", "packing.md", "reading.md", "rebuilding.md", "folders.md", "dask.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "packing.md", "reading.md", "training.md", "rebuilding.md", "folders.md", "dask.md"]
+)
 def test_the_python_runs(name, photos):
     soundfile.write("clip.wav", [0.0] * 400, 8000)
     Path("clips.csv").write_text("wav,speaker\nclip.wav,al\nclip.wav,bo\n")
