@@ -128,9 +128,10 @@ def speech_and_science():
 
 
 def planned(path):
+    imports = peak_memory()  # with PyTorch, which a dry run does not need
     return seconds(
         run_stages, h5press.Recipe(source=path, output="out.h5", dry_run=True).resolved(), None, 0
-    ), peak_memory()
+    ), peak_memory() - imports
 
 
 def large_coco(count=100_000):
@@ -138,7 +139,7 @@ def large_coco(count=100_000):
     coco_file("coco/instances.json", [f"{number}.jpg" for number in range(count)], 30)
     spent, memory = fresh(planned, "coco/instances.json")
     case = f"plan a COCO file of {count:,} images and {os.path.getsize('coco/instances.json') / 1e6:.0f} MB"
-    yield fact(f"{case} (target: 10 s, 1.5 GB)", f"{spent:.1f} s, {memory / 1e3:.2f} GB")
+    yield fact(f"{case} (target: 10 s, 1.5 GB)", f"{spent:.1f} s, {memory / 1e3:.2f} GB beyond the imports")
     remove("coco")
 
 

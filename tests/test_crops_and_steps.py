@@ -219,3 +219,14 @@ def test_compound_columns_are_dicts_of_tensors():
         assert_same(hits["at"], torch.tensor(rows["at"].copy()))
         assert_same(hits["spin"], {"up": torch.tensor(rows["spin"]["up"].copy())})
         assert hits["name"] == ["pion"] * 4
+
+
+def test_torchvision_finds_the_columns_of_other_names_and_layouts():
+    from torchvision.transforms import v2
+
+    pixels = np.arange(360, dtype=np.uint8).reshape(10, 12, 3)
+    rows = [{"pixels": pixels, "segMask": pixels[..., :1], "bboxes": boxes} for boxes in ([[1.0, 2, 4, 5]], [])]
+    first, second = pack(rows, ds_kwds={"transform": v2.Compose([v2.RandomHorizontalFlip(1), v2.Pad(0)])})
+    flipped = torch.tensor(pixels[:, ::-1].transpose(2, 0, 1).copy())
+    assert_same([first["pixels"], first["segMask"]], [flipped, flipped[:1]])
+    assert first["bboxes"].tolist() == [[8, 2, 11, 5]] and second["bboxes"].shape == (0, 4)

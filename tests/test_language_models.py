@@ -197,3 +197,13 @@ def test_positions_restart_at_each_document(path, split):
         edges = [*np.flatnonzero(np.ravel(expected) == 0).tolist(), np.size(expected)]
         assert_same(batch["cu_seq_lens_q"], torch.tensor(edges, dtype=torch.int32))
         assert batch["max_length_k"] == max(np.diff(edges))
+
+
+def test_parquet_adds_no_arguments_to_a_tool_call(tokenizer):
+    import pyarrow.parquet
+
+    template = "{% for m in messages %}{{ m.role }} {{ m.calls | tojson }};{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
+    rows = [{"messages": [{"role": "assistant", "calls": arguments}]} for arguments in ({"city": "X"}, {"n": 1})]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "t.parquet")
+    first, _ = pack("t.parquet", **with_template(tokenizer, template))
+    assert tokenizer.decode(first["input_ids"].tolist()) == 'assistant {"city": "X"};'

@@ -224,6 +224,7 @@ def test_a_state_knows_the_weights():
     a, b, _ = three()
     for saved, other in (
         (mix([a, b], [1, 2]).loader(), mix([a, b], [2, 1]).loader()),
+        (a.loader(max_tokens=99, crop={"tokens": 9}), a.loader(max_tokens=99)),
         (a.loader(8, True, balance="label"), a.loader(8, True)),
         (a.loader(max_tokens=99, packed=True), a.loader(max_tokens=99)),
     ):
@@ -256,3 +257,12 @@ def test_ranks_fetch_their_share_of_a_mix(bucket, monkeypatch, tmp_path):
         assert_same(batch["x"].numpy(), x[batch["source"], batch["id"]])
         assert 12 <= batch["source"].sum() <= 20
     assert bucket.moved()[0] < 0.4 * x.nbytes
+
+
+def test_a_packed_mix_of_long_and_short_rows_keeps_its_shares():
+    parts = [
+        pack([{"tokens": np.ones(low + n * 37 % (3 * low), int)} for n in range(200)], f"{low}.h5")
+        for low in (25, 1000)
+    ]
+    batches = list(mix(parts).loader(max_tokens=4096, shuffle=True, packed=True, seed=0))
+    assert np.abs(np.cumsum(2 * np.array(column(batches, "source")) - 1)).max() < 15

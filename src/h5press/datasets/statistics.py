@@ -53,6 +53,8 @@ def _blocks(joined: Joined, column: Column, rows: Rows, is_flat: bool) -> Iterat
         cells = joined.read([column.name], block)[0].without_gaps()
         if column.type.leaf in ENCODED_LEAVES:
             yield from ((value.numpy(), 0) for value in to_rows(cells))
+        elif column.type.leaf == "pil":  # with the channels first, as the loader gives them
+            yield from ((np.atleast_3d(value).transpose(2, 0, 1), 0) for value in cells.arrays())
         elif is_flat:
             yield cells.values, 0
         elif shape := cells.common_shape():
@@ -62,6 +64,8 @@ def _blocks(joined: Joined, column: Column, rows: Rows, is_flat: bool) -> Iterat
 
 
 def column_stats(view: View, name: str, rows: Rows, axis: int | None) -> Stats:
+    if not isinstance(axis, int | np.integer | None):
+        raise RecipeError(f"`axis` is the one axis to keep, such as 0 for channels, and not {axis!r}.")
     column = view.joined.columns.get(name) or view.column(name)
     is_real = column.type.is_number and "complex" not in column.type.dtype and "[" not in column.type.dtype
     if name not in view.joined.columns or not (is_real or column.type.leaf in ENCODED_LEAVES):

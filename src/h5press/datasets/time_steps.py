@@ -3,6 +3,7 @@
 import fnmatch
 import math
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +69,8 @@ class StepDataset(Windowed):
         *,
         version: Versions = None,
     ) -> None:
-        if min(n_in, n_out + 1, stride) < 1:
-            raise RecipeError("`n_in` and `stride` must be at least 1, and `n_out` at least 0.")
+        if not all(isinstance(count, Integral) and count >= 1 for count in (n_in, n_out + 1, stride)):
+            raise RecipeError("`n_in` and `stride` must be whole numbers from 1, and `n_out` one from 0.")
         self.n_in, self.n_out, self.stride, files = n_in, n_out, stride, hdf5_files(paths, version)
         found = [runs for file in files for runs in _runs_in(file, name)]
         forms: dict[tuple[str, tuple[int, ...]], str] = {}

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from h5press.errors import DataError, RecipeError
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
+from h5press.sources.split_names import words_of
 
 type Transform = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
 
@@ -32,7 +34,7 @@ def of_items(transform: Transform, structure: Structure, columns: Sequence[Colum
         return lambda item: structure.build([f(v) if f else v for f, v in zip(functions, structure.flatten(item))])
     v2 = sys.modules.get("torchvision.transforms.v2")
     if v2 and isinstance(transform, torch.nn.Module) and any(isinstance(m, v2.Transform) for m in _modules(transform)):
-        return _Joint(transform, structure, list(map(_role, columns)))
+        return _Joint(transform, structure, _roles(columns))
     return transform
 
 
@@ -40,16 +42,34 @@ def _modules(transform: Any) -> list[Any]:
     return [*transform.modules(), *getattr(transform, "transforms", ())]
 
 
+def _is_plane(column: Column) -> bool:
+    return column.type.leaf == "image" or (column.type.is_number and column.type.ndim in (2, 3))
+
+
 def _role(column: Column) -> str:
-    word, value_type = column.name.lower().replace("/", "_").rpartition("_")[2], column.type
-    is_plane = value_type.leaf == "image" or (value_type.is_number and value_type.ndim in (2, 3))
-    if value_type.mode == "mask" or (is_plane and word in ("mask", "masks", "segmentation")):
+    word = "".join(words_of(column.name)[-1:])
+    if column.type.mode == "mask" or (_is_plane(column) and word in ("mask", "masks", "segmentation")):
         return "mask"
-    if word == "boxes" and value_type.is_number and column.max_shape[1:] == (4,):
+    if word.endswith("boxes") and column.type.is_number and column.max_shape[1:] == (4,):
         return "boxes"
-    if is_image(column) or value_type.leaf == "pil" or (is_plane and word == "image"):
+    if is_image(column) or column.type.leaf == "pil" or (_is_plane(column) and word in ("image", "img")):
         return "image"
-    return "labels" if word == "labels" and value_type.is_number else ""
+    return "labels" if word == "labels" and column.type.is_number else ""
+
+
+def _roles(columns: Sequence[Column]) -> list[str]:
+    roles = list(map(_role, columns))
+    others = [at for at, column in enumerate(columns) if _is_plane(column) and not roles[at]]
+    if "image" not in roles and (("boxes" in roles and "mask" not in roles) or ("mask" in roles and others)):
+        if len(others) != 1:
+            raise RecipeError("The transform cannot tell which column is the image. Select it, and name it `image`.")
+        roles[others[0]] = "image"
+    return roles
+
+
+def _channels_first(value: Any) -> torch.Tensor:
+    tensor = torch.as_tensor(np.array(value) if isinstance(value, Image.Image) else value)
+    return tensor.permute(2, 0, 1) if tensor.ndim == 3 and tensor.shape[2] <= 4 < tensor.shape[0] else tensor
 
 
 @dataclass
@@ -61,24 +81,30 @@ class _Joint:
     roles: list[str]
 
     def __call__(self, item: Any) -> Any:
-        from torch.utils._pytree import tree_map_only
         from torchvision import tv_tensors
         from torchvision.transforms.v2.functional import get_size
 
-        values, roles = list(self.structure.flatten(item)), self.roles
-        for at, (role, value) in enumerate(zip(roles, values)):
-            if role == "mask" and value is not None:
-                values[at] = tv_tensors.Mask(np.array(value) if isinstance(value, Image.Image) else value)
-            elif role == "image" and isinstance(value, torch.Tensor):
-                values[at] = tv_tensors.Image(value)
-            elif role == "image" and isinstance(value, np.ndarray):  # whose channels come last, as in torchvision
-                is_last = value.ndim == 3 and value.shape[2] <= 4 < value.shape[0]
-                values[at] = tv_tensors.Image(value.transpose(2, 0, 1) if is_last else value)
-        canvas = next((v for role, v in zip(roles, values) if role in ("image", "mask") and v is not None), None)
-        for at, (role, value) in enumerate(zip(roles, values) if "boxes" in roles and canvas is not None else ()):
-            if role == "boxes" and value is not None:
-                values[at] = tv_tensors.BoundingBoxes(value, format="XYXY", canvas_size=tuple(get_size(canvas)))
-            elif role == "labels" and value is not None:
-                values[at] = torch.as_tensor(value)
-        result = self.transform(self.structure.build(values))
-        return tree_map_only(tv_tensors.TVTensor, lambda value: value.as_subclass(torch.Tensor), result)
+        values, sizes = list(self.structure.flatten(item)), set()
+        present = [(at, role) for at, role in enumerate(self.roles) if role and values[at] is not None]
+        for at, role in present:
+            if role == "mask" or (role == "image" and not isinstance(values[at], Image.Image)):
+                values[at] = (tv_tensors.Mask if role == "mask" else tv_tensors.Image)(_channels_first(values[at]))
+            sizes |= {tuple(get_size(values[at]))} if role in ("image", "mask") else set()
+        if len(sizes) > 1 and {"mask", "boxes"}.intersection(self.roles):
+            raise DataError(f"A row's images and masks have the sizes {sorted(sizes)}, so they cannot move together.")
+        for at, role in present if "boxes" in self.roles and sizes else ():
+            if role == "boxes":
+                boxes = torch.as_tensor(values[at]).reshape(-1, 4)
+                boxes = boxes if boxes.is_floating_point() else boxes.long()
+                values[at] = tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=min(sizes))
+            elif role == "labels":
+                values[at] = torch.as_tensor(values[at])
+        return _as_plain(self.transform(self.structure.build(values)), tv_tensors.TVTensor)
+
+
+def _as_plain(value: Any, marked: type[Any]) -> Any:
+    if type(value) is dict:
+        return {name: _as_plain(item, marked) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(_as_plain(item, marked) for item in value)
+    return value.as_subclass(torch.Tensor) if isinstance(value, marked) else value

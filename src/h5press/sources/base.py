@@ -114,6 +114,7 @@ class Source:
     factory: Any = None
     form = "Python rows"
     """What it was taken for, for the summary."""
+    is_from_arrow = False
     splits: Sequence[str] = ()
     audio_columns: Sequence[str] = ()
 

@@ -268,7 +268,7 @@ def _from_hugging_face(dataset: Any, location: str) -> Source | None:
         source = Frame(as_stream(parts, has_splits), location)
     else:
         source = BySplit(dataset, location) if has_splits else Indexed(dataset, location)
-        source.classes = stated_classes(parts)
+        source.classes, source.is_from_arrow = stated_classes(parts), True
     source.form, source.splits = "a Hugging Face dataset", list(map(str, parts)) * has_splits
     return source
 

@@ -59,7 +59,7 @@ class Batches:
             c.name for c in columns if view.direct and c.shape is None and _is_dense(c) and c.type.ndim == 1
         }
         tables = [table for table in view.joined.tables if isinstance(table, ForeignTable)]
-        are_foreign = len(tables) == len(view.joined.tables) and view.options.cast == "none"
+        are_foreign = len(tables) == len(view.joined.tables)
         nested = (column.name for column in columns if column.type == NESTED and are_foreign)
         self._compound = {name for name in nested if all(table.is_compound(name) for table in tables)}
         text_is_listed = view.structure.kind == "dict"  # in a tuple, default_collate gives a tuple of strings
@@ -179,7 +179,8 @@ class Batches:
             return flattened(found[0].values, found[-1].values, found[0].offsets())
         items = view.items(rows, read)
         structure = Structure.of(items[0])
-        columns = dict(zip(structure.names, zip(*map(structure.flatten, items))))
+        names = view.names if structure.names == view.structure.names else structure.names
+        columns = dict(zip(names, zip(*map(structure.flatten, items))))
         if (tokens := columns.get("input_ids") or columns.get(name)) is None:
             raise DataError(f"For packed=True, the transform must give 'input_ids' or {name!r}.")
         labels, lengths = columns.get(_LABELS, tokens), list(map(len, tokens))

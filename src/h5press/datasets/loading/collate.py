@@ -77,6 +77,8 @@ def collate_cells(cells: Cells, varies: bool, fill: Any) -> Batched:
 
 
 def collate_values(values: list[Any], varies: bool, fill: Any) -> Batched:
+    if {type(value) for value in values} == {torch.Tensor, np.ndarray}:  # from parts of a mix with their own transforms
+        values = list(map(torch.as_tensor, values))
     if all(map(is_tensor, values)) and len({(value.dtype, value.ndim) for value in values}) == 1:
         if len({value.shape for value in values}) == 1 and not (varies and fill and values[0].ndim):
             shapes = (

@@ -11,13 +11,14 @@ from h5press.errors import DataError
 from h5press.storage.files import Array
 
 _POOL_BATCHES, _POOL_ROWS = 100, 10_000
-_WAITING_ROWS, _MOST_PACKING_EFFORT = 64, 64
+_WAITING_ROWS, _WAITING_BATCHES, _MOST_PACKING_EFFORT = 64, 3, 64
 
 
 class Grouping(NamedTuple):
     lengths: Array
     max_tokens: int | None
     is_packed: bool
+    keeps_shares: bool = False
 
     def check(self) -> None:
         if self.max_tokens and len(self.lengths) and (longest := self.lengths.max()) > self.max_tokens:
@@ -34,7 +35,8 @@ class Grouping(NamedTuple):
         effort = 1
         while True:
             if self.is_packed:
-                order, ends = _packed(rows, self.lengths, self.max_tokens or 0, _WAITING_ROWS * effort)
+                batches = _WAITING_BATCHES * effort if self.keeps_shares else math.inf
+                order, ends = _packed(rows, self.lengths, self.max_tokens or 0, _WAITING_ROWS * effort, batches)
             else:
                 order, ends = _bucketed(rows, self.lengths, batch_size, self.max_tokens, generator, _POOL_ROWS * effort)
             can_do_better = effort < _MOST_PACKING_EFFORT if self.is_packed else _POOL_ROWS * effort < len(rows)
@@ -59,7 +61,8 @@ class Grouping(NamedTuple):
         else:
             needed = len(ends) + 2 * math.sqrt((len(rows) - 1) // _POOL_ROWS)
         if is_sample and sizes.any():
-            needed *= 1 + 5 * sizes.std() * math.sqrt(len(sizes)) / sizes.sum()
+            deviation = max(sizes.std(), self.lengths.std())  # a sample may lack the rare long rows
+            needed *= 1 + 5 * deviation * math.sqrt(len(sizes)) / sizes.sum()
         return math.ceil(float(needed))
 
 
@@ -91,7 +94,9 @@ def _bucketed(
     return result, np.cumsum(np.concatenate(sizes)) if sizes else np.zeros(0, np.int64)
 
 
-def _packed(order: Array, lengths: Array, max_tokens: int, waiting_rows: int) -> tuple[Array, Array]:
+def _packed(
+    order: Array, lengths: Array, max_tokens: int, waiting_rows: int, waiting_batches: float
+) -> tuple[Array, Array]:
     """A few rows wait aside. A batch takes the one that has waited longest, then rows as they come, and last the
     waiting ones that best fill what is left. So rows stay near their places, and a mix keeps its shares."""
     order = order[lengths[order] > 0]
@@ -100,11 +105,11 @@ def _packed(order: Array, lengths: Array, max_tokens: int, waiting_rows: int) ->
     totals, batch_of = np.r_[0, np.cumsum(lengths[order], dtype=np.int64)].data, np.full(count, -1)
     kept_free = int(np.quantile(lengths[order], 0.1))  # or the gap would often be too small for any row
     by_length, by_age = list[int](), OrderedDict[int, None]()  # a row is its length * count + its position
-    at, stops, placed = 0, list[int](), batch_of.data
+    at, waiting, stops, placed = 0, 0, list[int](), batch_of.data
     while at < count or by_age:
-        while at < count and len(by_age) < waiting_rows:
+        while at < count and len(by_age) < waiting_rows and waiting < waiting_batches * max_tokens:
             insort(by_length, row := (totals[at + 1] - totals[at]) * count + at)
-            by_age[row], at = None, at + 1
+            by_age[row], at, waiting = None, at + 1, waiting + row // count
         length, position = divmod(by_length.pop(bisect_left(by_length, by_age.popitem(last=False)[0])), count)
         placed[position], full = len(stops), totals[at] + max_tokens - length
         at = max(at, bisect_right(totals, full - kept_free, at, min(count, at + max_tokens) + 1) - 1)
@@ -113,5 +118,6 @@ def _packed(order: Array, lengths: Array, max_tokens: int, waiting_rows: int) ->
             del by_age[row := by_length.pop(fitting - 1)]
             placed[row % count], free = len(stops), free - row // count
         stops.append(at)
+        waiting -= length + full - totals[at] - free
     batch_of = np.where(batch_of < 0, np.repeat(np.arange(len(stops)), np.diff(stops, prepend=0)), batch_of)
     return order[np.argsort(batch_of, kind="stable")], np.cumsum(np.bincount(batch_of))

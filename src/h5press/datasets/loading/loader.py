@@ -160,6 +160,8 @@ class Loader(DataLoader[Any]):
             options.get("in_order") is False and {"in_order"}
         ):
             raise RecipeError(f"loader() decides the order itself. For `{min(refused)}`, use a stock DataLoader.")
+        if seed is not None and seed < 0:
+            raise RecipeError("`seed` must not be negative.")
         self._requests = _Requests()
         self._ordering = ordering = Ordering(feed.parts, batch_size, shuffle, drop_last, weights, feed.grouping)
         ends = ordering.edges[1:] if ordering.is_mix and not feed.exact else None
@@ -217,8 +219,8 @@ class Loader(DataLoader[Any]):
         return self._planned[1]
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, also after a resume. Every epoch has as many."""
-        return (self._planned[1] if self._planned else self._plan()).whole
+        """The steps of a whole epoch, also after a resume."""
+        return (self._planned[1] if self._planned and self._epoch_used else self._plan()).whole
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """The epoch is fixed at the first batch. The position counts what the caller has been given."""
@@ -271,7 +273,11 @@ class Loader(DataLoader[Any]):
             raise DataError(f"The state was saved on other data than this loader reads. {advice}")
         if (parts := state.get("parts", self._content.parts)) != self._content.parts:
             raise DataError(f"The state was saved on {parts}, and this loader reads {self._content.parts}.")
-        for name in (name for name, value in self._fixed.items() if state.get(name) != value):
+        for name in (
+            name
+            for name, value in self._fixed.items()
+            if state.get(name, value if name == "lengths" else None) != value
+        ):
             raise DataError(
                 f"The state was saved with {name} {state.get(name)}, and this loader has {self._fixed[name]}."
             )

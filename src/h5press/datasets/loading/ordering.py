@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -61,8 +62,10 @@ class Ordering:
     ) -> None:
         self._parts, self._shuffle, self._drop_last, self._grouping = parts, shuffle, drop_last, grouping
         max_tokens = grouping and grouping.max_tokens
-        if any(size is not None and size < 1 for size in (batch_size, max_tokens)):
-            raise RecipeError("`batch_size` and `max_tokens` must be at least 1.")
+        if any(
+            size is not None and not (isinstance(size, Integral) and size >= 1) for size in (batch_size, max_tokens)
+        ):
+            raise RecipeError("`batch_size` and `max_tokens` must be whole numbers of at least 1.")
         if weights is not None and not shuffle:
             raise RecipeError("`weights` and `balance` draw rows at random, so they need shuffle=True.")
         self.batch_size = int(batch_size) if batch_size else None if max_tokens else 32
@@ -76,10 +79,12 @@ class Ordering:
         ]
         if grouping:
             grouping.check()
+            self._grouping = grouping._replace(keeps_shares=self.is_mix)
         self.fixed: dict[str, Any] = {
             "rows": self.length,
             "shuffle": shuffle,
             "bucketing": grouping and [self.batch_size, max_tokens, drop_last, *["packed"] * grouping.is_packed],
+            "lengths": xxh3_64_hexdigest(np.ascontiguousarray(grouping.lengths).data) if grouping else None,
             "weights": None if weights is None else xxh3_64_hexdigest(weights.tobytes()),
             "mix": [[part.length, part.share] for part in parts] if self.is_mix else None,
         }

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,13 @@ def _listed(value: Any, name: str) -> Any:
         raise DataError(f"column {name!r} holds text that is no JSON list") from None
 
 
+def _without_gaps(value: Any) -> Any:
+    """Arrow gives each object the keys of all others, such as the arguments of other tools."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
+
+
 class Chat:
     """It works row by row, so that a conversation which is rejected is a bad row like any other."""
 
@@ -35,16 +43,17 @@ class Chat:
         special = [token.content for token in self._model.get_added_tokens_decoder().values() if token.special]
         self._special = re.compile("|".join([*map(re.escape, special), "[\U0010fffc-\U0010fffe]"]))
 
-    def __call__(self, row: Any) -> Any:
+    def __call__(self, row: Any, has_filled_gaps: bool) -> Any:
         if row is SKIP or type(row) in SEVERAL:
-            return row if row is SKIP else map(self, row)
+            return row if row is SKIP else map(self, row, repeat(has_filled_gaps))
         names = list(map(str, row)) if isinstance(row, Mapping) else []
         if (name := find_column(self._column, names)) is None:
             raise RecipeError(f"`chat` names {self._column!r}, which the rows lack.{suggest(self._column, names)}")
         for taken in {"input_ids", "labels"}.intersection(names):
             raise RecipeError(f"The rows have a column {taken!r} already. Leave it out with `select`, or rename it.")
         others = {key: value for key, value in row.items() if key not in (name, "tools")}
-        return self._tokens(_listed(row[name], name), _listed(row.get("tools") or None, "tools") or None, name) | others
+        messages, tools = (_without_gaps(row.get(key)) if has_filled_gaps else row.get(key) for key in (name, "tools"))
+        return self._tokens(_listed(messages, name), _listed(tools or None, "tools") or None, name) | others
 
     def _tokens(self, messages: Any, tools: Any, name: str) -> dict[str, Any]:
         if not isinstance(messages, list) or not all(isinstance(m, dict) and m.get("role") for m in messages):

@@ -198,7 +198,7 @@ class Evaluation:
             produce = (lambda index: apply(index, source.item(index))) if identifies else source.item
         if chat := pipeline.chat:
             conversation = produce
-            produce = lambda index: chat(conversation(index))  # noqa: E731
+            produce = lambda index: chat(conversation(index), source.is_from_arrow)  # noqa: E731
         if pipeline.recipe.seed is None and task.trace is None:
             return produce
 

@@ -141,6 +141,8 @@ def add_fields(row: dict[str, Any], path: str, text: str | DataError, name: str 
 
 
 class _ListedReader(ArrowReader):
+    unit = "row"
+
     def __init__(self, recipe: Recipe, listed: Listed) -> None:
         super().__init__(recipe)
         self._rows, self.form, self.notes, self.stored_classes = listed.rows, listed.form, listed.notes, listed.classes

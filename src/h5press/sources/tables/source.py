@@ -67,7 +67,7 @@ class TableSource(FileCells):
             self._read(files, reading._replace(previous=None), frame)  # in full, so that an error names its line
         self.recipe = recipe = self._parsed.reader.recipe  # with the kinds that the files themselves state
         self._take_kinds(reading)
-        self.form = self._parsed.reader.form
+        self.form, self.is_from_arrow = self._parsed.reader.form, self._parsed.reader.unit == "record"
         self.splits = list(dict.fromkeys(str(found["split"]) for found in files.values() if "split" in found))
         self.length, self.classes = self._parsed.starts[-1], self._columns.classes
         self.notes = self._parsed.reader.notes + self._columns.notes
