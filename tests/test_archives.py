@@ -104,9 +104,10 @@ def test_webdataset_shards_against_their_library():
                 sample
                 | {"json": {"key": n, "tags": ["a"] * n}, "seg.png": pixels[..., 0], **({"pyd": [n]} if n else {})}
             )
+    Path("shards/s-000.parquet").touch()
     ds = update("shards")
     assert ds.summary.source == "WebDataset"
-    theirs = webdataset.WebDataset(sorted(map(str, Path("shards").iterdir())), shardshuffle=False).decode("pil")
+    theirs = webdataset.WebDataset(sorted(map(str, Path("shards").glob("*.tar"))), shardshuffle=False).decode("pil")
     for row, sample in zip(ds, theirs, strict=True):
         assert_same(row["image"].permute(1, 2, 0).numpy(), np.asarray(sample["png"]))
         assert_same(row["seg"].numpy(), np.asarray(sample["seg.png"])[..., 0])

@@ -49,13 +49,16 @@ def test_ljspeech(start, end):
 
 
 def test_common_voice():
-    rows = {name: f'id{n}\tcv_{n}.mp3\t"Hello {n}\t2\t\n' for n, name in enumerate(("train", "dev", "test", "other"))}
+    rows = {
+        name: f'id{n}\tcv_{n}.mp3\t"Hello {n}{'"' * (n == 1)}\t2\t\n'
+        for n, name in enumerate(("train", "dev", "test", "other"))
+    }
     for n, (name, line) in enumerate(rows.items()):
         speak(f"cv/en/clips/cv_{n}.mp3", n, 4000)
         Path(f"cv/en/{name}.tsv").write_text(f"client_id\tpath\tsentence\tup_votes\tage\n{line}")
     Path("cv/en/clip_durations.tsv").write_text("clip\tduration[ms]\ncv_0.mp3\t500\n")
     ds = pack("cv")
-    assert dict(zip(ds["split"], ds["text"])) == {"dev": '"Hello 1', "test": '"Hello 2', "train": '"Hello 0'}
+    assert dict(zip(ds["split"], ds["text"])) == {"dev": '"Hello 1"', "test": '"Hello 2', "train": '"Hello 0'}
     assert ds[0]["audio"].shape == (1, 4000) and ds[0]["path"] == "cv_1.mp3"
     assert pack("cv/en/other.tsv")["text"] == ['"Hello 3']
     assert "sentence" in pack("cv/en/other.tsv", columns={"path": "audio"}, root="cv/en/clips").column_names
@@ -132,6 +135,7 @@ def test_a_row_for_each_hdf5_file(bucket):
     Path("runs/run3.h5").write_bytes(Path("runs/run1.h5").read_bytes()[:999])
     first, second = pack("runs", max_errors=2).summary.skipped_rows
     assert "differ in the dataset 'extra'" in first["cause"] and "run3.h5" in second["where"]
+    assert pack("runs", select=["dt", "solver"], columns={"solver": "class"}, max_errors=1).classes == ["rk4"]
     assert pack("runs", select="fields/u", max_errors=1).column_names == ("fields/u", "path")
     with pytest.raises(H5pressError, match="no attribute 'RE'"):
         pack("runs", attrs="RE")
@@ -193,6 +197,17 @@ def test_nifti_and_zarr_as_volumes():
         Path(f"cut_{name}").write_bytes(Path(name).read_bytes()[:-200])
         with pytest.raises(H5pressError, match="cannot be read"):
             pack(f"cut_{name}")
+
+
+def test_nifti_images_beside_their_labels():
+    volume, *_ = scans()
+    for name in ("imagesTr/la_001_0000", "labelsTr/la_001", "imagesTs/la_002_0000"):
+        Path(f"task/{name}").parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy("a.nii.gz", f"task/{name}.nii.gz")
+    Path("task/dataset.json").write_text('{"labels": {"background": 0}}')
+    ds = pack("task")
+    assert ds["split"] == ["train", "test"] and ds[1]["mask"] is None
+    assert_same([ds[0]["image"], ds[0]["mask"]], [volume] * 2)
 
 
 def test_nifti_and_zarr_in_cells(bucket):

@@ -36,6 +36,7 @@ def causes(ds):
     [
         ("images/{0}/{1}.png", "masks/{0}/{1}.png"),
         ("{0}/Images/{1}.jpg", "{0}/Labels/{1}_mask.png"),
+        ("{0}/images/{1}.jpg", "{0}/annotations/trimaps/{1}.png"),
         ("all/{0}_images/{1}.png", "all/{0}_masks/{1}.png"),
     ],
 )
@@ -153,6 +154,7 @@ def yolo():
 
 def test_yolo_by_its_yaml_its_folder_and_a_zip(bucket):
     boxes = yolo()
+    save_image("train/images/of_another_dataset.png", 0)
     printed = run("pack", "yolo/data.yaml", "cli.h5").stdout
     assert "YOLO, 3 classes, splits train and val" in printed.splitlines()[1] and "stray.txt" in printed
     ds = HDFDataset("cli.h5")

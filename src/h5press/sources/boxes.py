@@ -61,7 +61,9 @@ def placed_boxes(cell: Any, photo: bytes | None, fit_of: Callable[[int, int], Fi
     else:
         raise DataError(f"the boxes are for an image of {cell.width} x {cell.height}, and this is {width} x {height}")
     size = np.array([width, height])
-    for box in given[((boxes[:, :2] > size) | (boxes[:, 2:] < 0)).any(axis=1)][:1]:
+    for box in given[
+        ((boxes[:, :2] >= size) & (boxes[:, 2:] > size) | (boxes[:, 2:] <= 0) & (boxes[:, :2] < 0)).any(axis=1)
+    ][:1]:
         raise DataError(f"the box {box.tolist()} lies outside its image of {width} x {height}")
     if fit := fit_of(height, width):
         window, resized = np.full(2, size.min()) if fit.crops else size, np.array(fit.shape(width, height))

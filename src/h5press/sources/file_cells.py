@@ -24,6 +24,9 @@ _ARRAY_KINDS = ("image", "mask", "npy")
 class FileCells(MediaSource):
     """Subclasses call `declare`. Relative paths start at `root`, or else at the `folder` that each call is given."""
 
+    has_scans = False
+    """Whether a cell with no file stands for a volume, and so needs the columns that go beside one."""
+
     def declare(self, meanings: Mapping[str, str]) -> None:
         """`meanings` has the kinds of the columns that are packed."""
         self.meanings, self.kinds = meanings, self.kinds | set(meanings.values())
@@ -81,10 +84,16 @@ class FileCells(MediaSource):
         except DataError as error:
             raise DataError(f"column {name!r}: {error}") from None
         found: dict[str, tuple[Any, dict[str, Any]]] = {name: (boxes, {})}
-        if not kept.all() and (labels := row.get("labels")) is not None:
-            if np.shape(labels)[:1] != kept.shape:
-                raise DataError(f"`size` crops a box away, and 'labels' has not one value for each of the {len(kept)}")
-            found["labels"] = np.asarray(labels)[kept], {}
+        for other, cell in row.items() if not kept.all() else ():
+            if other == name or not isinstance(cell, list | np.ndarray) or getattr(cell, "shape", None) == ():
+                continue
+            if len(cell) == len(kept) and (other == "labels" or self.meanings.get(other) == "classes"):
+                found[other] = np.asarray(cell)[kept], {}
+            elif len(cell) == len(kept) or other == "labels":
+                raise DataError(
+                    f"`size` crops a box away, and {other!r} would no longer line up with the boxes. Use `max_size`, "
+                    "or leave that column out"
+                )
         return found
 
     def _load_cell(
@@ -97,7 +106,8 @@ class FileCells(MediaSource):
         beside: dict[str, Any] = {"path": named} if name in self.with_paths else {}
         if path is None and not isinstance(data, bytes | bytearray):
             if cell is None and self.allows_gaps:
-                return None, beside | ({"sample_rate": None} if kind == "audio" else {})
+                gaps = ["sample_rate"] if kind == "audio" else ["spacing", "affine", "attrs", "path"] * self.has_scans
+                return None, beside | dict.fromkeys(gaps)
             raise DataError(f"column {name!r} names no file: it holds {cell!r:.60}")
         try:
             if path and kind in _ARRAY_KINDS and (is_nifti(path) or is_zarr(path)):

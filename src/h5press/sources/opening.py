@@ -22,7 +22,7 @@ from h5press.sources.bucket_listing import list_source
 from h5press.sources.file_cells import FileCells
 from h5press.sources.folders import Folder
 from h5press.sources.inputs import Files
-from h5press.sources.listing import holds_media, list_files, suffix_of
+from h5press.sources.listing import holds_media, list_files, stem_of, suffix_of
 from h5press.sources.media import MediaSource
 from h5press.sources.objects import Columns, Frame
 from h5press.sources.packs import StoredRows
@@ -130,6 +130,7 @@ def _open_objects(url: str, reading: Reading) -> Source:
 def _open_files(location: str, root: str, paths: list[str], reading: Reading, store: Files | None = None) -> Source:
     from h5press.sources.formats.listed import Tree
     from h5press.sources.formats.recognition import inside_archives, recognise
+    from h5press.sources.formats.runs import SUFFIXES
 
     tree, where, is_chosen = Tree(root, paths, store or Files(), reading), shown_path(location), location != root
     archives = list(filter(is_archive, tree.ending(".tar", ".gz", ".tgz", ".zip")))
@@ -138,10 +139,15 @@ def _open_files(location: str, root: str, paths: list[str], reading: Reading, st
             inside := inside_archives(location, replace(tree, paths=sorted(archives, key=natural_key))), Tree
         ):
             return inside
-        tree, is_chosen = inside, False
+        tree, is_chosen, archives = inside, False, []
     if source := recognise(location, tree):
         return source
     root, paths, store = tree.root, tree.paths, tree.store
+    scans = list(filter(is_nifti, tree.ending(".nii", ".gz")))
+    if scans and not holds_media(paths) and not any(table_format(p) and suffix_of(p) != ".json" for p in paths):
+        raise RecipeError(
+            f"{where} holds NIfTI files, such as {scans[0]}. List them in a table, or give `arrays` a glob."
+        )
     every = [] if holds_media(paths) else sorted(filter(table_format, paths), key=natural_key)
     texts = sum(suffix_of(path) == ".txt" for path in paths) if every else 0
     finished = set(finished_files(where, paths) if every else ())
@@ -154,17 +160,18 @@ def _open_files(location: str, root: str, paths: list[str], reading: Reading, st
 
     files = dict(zip((os.path.join(root, path) for path in tables), path_columns(where, tables, is_chosen)))
     source = TableSource(location, files, store, reading)
-    if left_out := sorted(set(every).difference(tables)):
+    if left_out := sorted({*every, *archives, *tree.ending(*SUFFIXES)}.difference(tables)):
         source.notes.append(f"Left out {len(left_out):,} other files, such as {left_out[0]}.")
     return source
 
 
 def _are_the_data(archives: list[str], paths: list[str]) -> bool:
     """A folder of tables or texts may have the archive that they came in beside them, and shards their statistics."""
-    others = sum(
-        suffix_of(path) == ".txt" or table_format(path) not in (None, "jsonl") or ".jsonl" in path for path in paths
+    stems = set(map(stem_of, archives))
+    tables = (
+        path for path in paths if suffix_of(path) == ".txt" or (table_format(path) and suffix_of(path) != ".json")
     )
-    return not others or (len(archives) > 1 and others <= len(archives))
+    return all(suffix_of(path) == ".parquet" and stem_of(path) in stems for path in tables) or len(archives) > 2
 
 
 def _selected(arrays: dict[str, Any], recipe: Recipe, where: str) -> dict[str, Any]:

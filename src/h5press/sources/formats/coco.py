@@ -9,11 +9,13 @@ from typing import Any
 from h5press.errors import DataError
 from h5press.sources.base import shown_path
 from h5press.sources.boxes import Drawn
+from h5press.sources.file_cells import joined
 from h5press.sources.formats.listed import BAD, Listed, Tree, add_splits, split_folder
 from h5press.sources.listing import folder_of, stem_of
 from h5press.sources.split_names import split_word
 
 _MOST_FILES, _TRIED_IMAGES = 32, 20
+_OTHER_TASKS = re.compile("captions|keypoints|panoptic|stuff|image_info")
 _SIGNS = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _OUTLINES = re.compile(rb'"(?:segmentation|counts|keypoints)"\s*:\s*\[[^"{}]*\]')  # most of a file, and not read
 
@@ -32,13 +34,13 @@ def _parsed(tree: Tree, path: str) -> dict[str, Any] | None:
 def _slim(node: dict[str, Any]) -> Any:
     """A million annotations take much less room as tuples."""
     if "image_id" in node and "bbox" in node:
-        return node["image_id"], node.get("category_id"), node["bbox"], node.get("iscrowd")
+        return node["image_id"], node.get("category_id"), node["bbox"], node.get("iscrowd") in (1, "1", "true")
     return node
 
 
 def read_coco(tree: Tree) -> Listed | None:
     paths = tree.ending(".json")
-    paths = [path for path in paths if "instances" in os.path.basename(path)] or paths
+    paths = [path for path in paths if not _OTHER_TASKS.search(os.path.basename(path))] or paths
     files = {path: found for path in paths * (len(paths) <= _MOST_FILES) if (found := _parsed(tree, path))}
     if not files:
         return None
@@ -51,38 +53,46 @@ def read_coco(tree: Tree) -> Listed | None:
         try:
             categories = sorted(found["categories"], key=lambda category: category["id"])
             own = [str(category["name"]) for category in categories]
-            rows += _rows(tree, path, found, {category["id"]: at for at, category in enumerate(categories)})
+            rows += _rows(tree, path, split, found, {category["id"]: at for at, category in enumerate(categories)})
             crowds += sum(bool(annotation[3]) for annotation in found.get("annotations", ()))
-        except (KeyError, TypeError, ValueError) as error:
+        except DataError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise DataError(f"{where} is not as COCO has it: {error!r}. Each annotation needs a `bbox`.") from None
         if own != (names := names or own):
             raise DataError(f"{where} has other categories than {next(iter(files))}. Pack them apart.")
         by_row += [split] * (len(rows) - len(by_row))
+    if len({row["path"] for row in rows}) < len(rows) and len(files) > 1 and tree.reading.recipe.root:
+        raise DataError(f"{' and '.join(files)} name the same files in `root`. Name the folder above the splits' own.")
     add_splits(rows, by_row)
     notes = [f"Left out {crowds:,} boxes around crowds."] * bool(crowds)
     kinds = {"image": "image", "boxes": "boxes", "labels": "classes"}
     return Listed("COCO", tree.reading.recipe.root or tree.root, rows, kinds, {"labels": names}, notes=notes)
 
 
-def _image_folder(tree: Tree, path: str, names: list[str]) -> str:
-    if tree.reading.recipe.root or not names:
-        return ""
-    here, part = folder_of(path), stem_of(os.path.basename(path)).rpartition("_")[2]
-    for start in (here, f"{here}../"):
-        for folder in (f"{start}{part}", f"{start}images/{part}", f"{start}images", start, f"{start}data"):
-            if any(tree.has(os.path.normpath(os.path.join(folder, name))) for name in names):
+def _image_folder(tree: Tree, path: str, split: str | None, names: list[str]) -> str:
+    """From `root`, or else from the source's folder."""
+    root, here, ending = tree.reading.recipe.root, folder_of(path), stem_of(os.path.basename(path)).rpartition("_")[2]
+    parts = [part for own in filter(None, (ending, split)) for part in (own, f"images/{own}")]
+    for start in [""] if root else [here, f"{here}../"]:
+        for folder in (start + part for part in (*parts, *["images"] * (not root), "", "data")):
+            files = (joined(root or tree.root, os.path.normpath(os.path.join(folder, name))) for name in names)
+            if not names or any(map(tree.store.exists, filter(None, files))):
                 return folder
     raise DataError(
-        f"{shown_path(tree.full(path))} names {names[0]}, which is not beside it. Name its folder with `root`."
+        f"{shown_path(tree.full(path))} names {names[0]}, which is not there. Name its folder with `root`, or give "
+        "another of the JSON files as the source."
     )
 
 
-def _rows(tree: Tree, path: str, found: dict[str, Any], numbers: dict[Any, int]) -> list[dict[str, Any]]:
+def _rows(
+    tree: Tree, path: str, split: str | None, found: dict[str, Any], numbers: dict[Any, int]
+) -> list[dict[str, Any]]:
     by_image, rows = defaultdict(list), []
     for annotation in found.get("annotations", ()):
         by_image[annotation[0]].append(annotation)
-    names = [image["file_name"].replace("\\", "/") for image in found["images"]]
-    folder, ids = _image_folder(tree, path, names[:_TRIED_IMAGES]), {image["id"] for image in found["images"]}
+    names = [str(image["file_name"]).replace("\\", "/") for image in found["images"]]
+    folder, ids = _image_folder(tree, path, split, names[:_TRIED_IMAGES]), {image["id"] for image in found["images"]}
     if len(ids) < len(names):
         raise DataError(
             f"{shown_path(tree.full(path))} gives several images one id, so their boxes cannot be told apart."
@@ -98,8 +108,8 @@ def _rows(tree: Tree, path: str, found: dict[str, Any], numbers: dict[Any, int])
             row["labels"] = [numbers[annotation[1]] for annotation in own]
         except KeyError as error:
             row[BAD] = f"a box has the category {error}, which is not listed"
-        except TypeError, ValueError:
-            row[BAD] = "a `bbox` is not four numbers"
+        except TypeError, ValueError, OverflowError:
+            row[BAD] = "a `bbox` is not four numbers, or its size not two"
         rows.append(row)
     unknown = (image_id for image_id in by_image if image_id not in ids)
     return rows + [

@@ -16,6 +16,7 @@ from h5press.sources.file_cells import joined
 from h5press.sources.inputs import Files
 from h5press.sources.listing import KINDS, suffix_of
 from h5press.sources.media import text_encoding
+from h5press.sources.scans import is_nifti
 from h5press.sources.split_names import as_splits, is_plainly_a_split, split_word
 from h5press.sources.tables.parquet import ArrowReader
 from h5press.sources.tables.reader import Batch, Findings
@@ -172,6 +173,7 @@ class ListedSource(TableSource):
             raise DataError(f"{shown_path(location)} was read as {listed.form}, and has no rows.")
         changes = {"root": listed.root, "key": reading.recipe.key or listed.key}
         reader = _ListedReader(reading.recipe.model_copy(update=changes), listed)
+        self.has_scans = is_nifti(str(listed.rows[0].get("image")))
         self._names = [row.get(listed.key) for row in listed.rows]
         super().__init__(location, {"the table": {}}, store, reading._replace(recipe=reader.recipe), reader)
         self.splits = [split for split in dict.fromkeys(row.get("split") for row in listed.rows) if type(split) is str]

@@ -20,13 +20,13 @@ _MOST_SIBLINGS = 9  # among more, these are classes
 
 def _place(folder: str) -> tuple[str, tuple[str, ...], str | None]:
     """Its role, what it shares with its counterpart, and its split."""
-    names = folder.split("/")[:-1]
+    names = [re.sub("Ts$", "_test", re.sub("Tr$", "_train", name)) for name in folder.split("/")[:-1]]
     at = next((at for at in reversed(range(len(names))) if role_of(names[at]) in MEDIA | _MASKS), None)
     if at is None:
         return "", (), None
-    own = split_word(names[at])
+    own, above = split_word(names[at]), [name for name in names[:at] if role_of(name) not in _MASKS]
     split = own or next(filter(is_plainly_a_split, names), None)
-    return role_of(names[at]), (*names[:at], own or "", *names[at + 1 :]), split
+    return role_of(names[at]), (*above, own or "", *names[at + 1 :]), split
 
 
 def read_pairs(tree: Tree) -> Listed | None:
@@ -44,13 +44,18 @@ def read_pairs(tree: Tree) -> Listed | None:
         for p in islice(parents, 9)
     ):
         return None
+    named = {
+        (place(folder_of(p))[1], stem_of(p[len(folder_of(p)) :])) for p in files if place(folder_of(p))[0] in roles
+    }
     images: dict[Any, list[str]] = defaultdict(list)
     masks, others = dict[Any, list[str]](), []
     for path in sorted(files, key=lambda path: place(folder_of(path))[0] not in MEDIA):
         role, shared, _ = place(folder := folder_of(path))
         name = stem_of(path[len(folder) :])
         if role in MEDIA:
-            images[shared, name].append(path)
+            images[
+                shared, re.sub(r"_000\d$", "", name) if is_nifti(path) and (shared, name) not in named else name
+            ].append(path)
         elif role in roles:
             plain = re.sub(r"[-_.]\D[^-_.]*$", "", name)  # as in 001_mask.png
             masks.setdefault(

@@ -14,7 +14,7 @@ from h5press.sources.formats.pairs import read_pairs
 from h5press.sources.formats.webdataset import is_webdataset, read_webdataset
 from h5press.sources.formats.yolo import are_labels, read_yolo
 from h5press.sources.inputs import stamp_files
-from h5press.sources.listing import as_listed_locally, holds_media
+from h5press.sources.listing import as_listed_locally, suffix_of
 from h5press.sources.tables.names import table_format
 from h5press.sources.tables.source import TableSource
 from h5press.storage.index import new_name
@@ -38,9 +38,10 @@ def recognise(location: str, tree: Tree) -> Source | None:
         if listed := read(tree):
             return ListedSource(location, listed, tree.store, tree.reading)
     count = len(tree.ending(*runs.SUFFIXES))
-    is_other = count and (len(tree.of_kind("image") + tree.of_kind("audio") + tree.of_kind("npy")) > count)
-    has_table = count == 1 and (holds_media(tree.paths) or any(map(table_format, tree.paths)))
-    return runs.RunFiles(location, tree) if count and not (is_other or has_table) else None
+    if not count or len(tree.of_kind("image") + tree.of_kind("audio") + tree.of_kind("npy")) >= count:
+        return None
+    has_table = any(table_format(path) and suffix_of(path) != ".json" for path in tree.paths)
+    return None if has_table or len(tree.ending(".txt")) > count else runs.RunFiles(location, tree)
 
 
 def inside_archives(location: str, tree: Tree) -> Source | Tree:

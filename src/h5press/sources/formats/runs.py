@@ -22,6 +22,8 @@ SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".nc", ".nxs")
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, h5py.Reference):
+        raise DataError("it holds a reference to an object, which a cell cannot")
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
@@ -44,8 +46,8 @@ def _opened(tree: Tree, path: str) -> Iterator[FileRef]:
         yield FileRef.to(local)
 
 
-def _attributes(tree: Tree, path: str, names: list[str]) -> dict[str, Any]:
-    """`u/units` is an attribute of the dataset or group `u`."""
+def _attributes(tree: Tree, path: str, names: list[str], datasets: list[str]) -> dict[str, Any]:
+    """`u/units` is an attribute of the dataset or group `u`. `datasets` are those that `columns` gives a kind."""
     found = {}
     try:
         with _opened(tree, path) as file, hdf5_errors(path):
@@ -55,7 +57,8 @@ def _attributes(tree: Tree, path: str, names: list[str]) -> dict[str, Any]:
                 if node is None or key not in node.attrs:
                     return {BAD: f"it has no attribute {name!r}.{suggest(key, list(node.attrs) if node else [])}"[:-1]}
                 found[name] = _plain(node.attrs[key])
-    except FileError as error:
+            found |= {name: _plain(_value(file, name)) for name in datasets}
+    except (FileError, DataError) as error:
         if is_machine_fault(error):
             raise
         return {BAD: str(error).rstrip(".")}
@@ -94,10 +97,17 @@ class RunFiles(ListedSource):
             raise RecipeError(
                 f"{shown_path(location)} would have two columns {name!r}. Name the datasets with `select`."
             )
-        stated = overlap(
-            lambda path: _attributes(tree, path, attrs) if attrs else {}, paths, bool(attrs and tree.store.listed)
-        )
-        rows = [dict.fromkeys(chosen, row["path"]) | dict.fromkeys(attrs) | own | row for row, own in zip(rows, stated)]
+        declared = [name for name in chosen if name in (recipe.columns or ())]
+        stated: list[dict[str, Any]] = [{}] * len(paths)
+        if attrs or declared:
+            stated = overlap(lambda path: _attributes(tree, path, attrs, declared), paths, bool(tree.store.listed))
+        rows = [
+            dict.fromkeys(chosen, row["path"]) | dict.fromkeys(attrs + declared) | own | row
+            for row, own in zip(rows, stated)
+        ]
+        chosen = [name for name in chosen if name not in declared]
+        if not chosen:
+            raise RecipeError("`columns` gives every dataset a kind. Leave at least one as it is.")
         listed = Listed("HDF5 files, a row for each", tree.root, rows, dict.fromkeys(chosen, "dataset"))
         super().__init__(
             location, listed, tree.store, tree.reading._replace(recipe=recipe.model_copy(update={"select": None}))

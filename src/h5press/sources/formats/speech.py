@@ -42,17 +42,30 @@ def read_librispeech(tree: Tree) -> Listed | None:
 def read_ljspeech(tree: Tree) -> Listed | None:
     """Its lines are `id|text|normalized text`, and a quote is just a character."""
     tables = [path for path in tree.ending(".csv") if os.path.basename(path).lower() == "metadata.csv"]
-    if len(tables) != 1 or tree.reading.recipe.columns or b"|" not in (head := tree.head(tables[0]).lstrip()):
+    if (
+        len(tables) != 1
+        or "audio" in (tree.reading.recipe.columns or {}).values()
+        or b"|" not in (head := tree.head(tables[0]).lstrip())
+    ):
         return None
     folder = f"{folder_of(tables[0])}wavs/"
 
     def recording(name: str) -> str:
         return f"{folder}{name.strip().removeprefix('wavs/').removesuffix('.wav')}.wav"
 
-    is_named = [tree.has(recording(line.split(b"|")[0].decode(errors="replace"))) for line in head.splitlines()[:20]]
+    is_named = [
+        tree.has(recording(line.split(b"|")[0].decode(errors="replace").strip('"'))) for line in head.splitlines()[:20]
+    ]
     if not any(is_named) or b"file_name" in head.splitlines()[0].lower():
         return None
-    lines, rows = [line.split("|") for line in re.split(r"\r\n?|\n", tree.text(tables[0])) if line.strip("| \t")], []
+    lines, rows = (
+        [
+            line.rstrip().rstrip("|").split("|")
+            for line in re.split(r"\r\n?|\n", tree.text(tables[0]))
+            if line.strip("| \t")
+        ],
+        [],
+    )
     for name, *texts in lines[lines[0][0].strip().lower() in ("id", "name", "file", "path") :]:
         row = {
             "audio": recording(name),
@@ -81,7 +94,7 @@ def read_common_voice(tree: Tree) -> Listed | None:
             tables = chosen
             break
     wanted = {b"client_id", b"path", b"sentence"}
-    if not tables or not all(wanted <= set(_first_line(tree, path).lower().split()) for path in tables):
+    if not tables or not all(wanted <= set(re.findall(rb"\w+", _first_line(tree, path).lower())) for path in tables):
         return None
     return _from_manifests(tree, "Common Voice", tables, "path", "clips/", {"sentence": "text"})
 
@@ -94,12 +107,24 @@ def read_nemo(tree: Tree) -> Listed | None:
     return _from_manifests(tree, "a NeMo manifest", tables, "audio_filepath", "", {}) if tables else None
 
 
+def _quoted_sentences(tree: Tree, path: str) -> dict[str, str]:
+    """By their clips. Common Voice quotes no cells, so quotes around a whole sentence are part of it."""
+    names, *lines = (line.rstrip("\r").split("\t") for line in tree.text(path).lstrip().split("\n"))
+    if not {"path", "sentence"} <= set(names):
+        return {}
+    clip, sentence = names.index("path"), names.index("sentence")
+    whole = (line for line in lines if len(line) == len(names) and re.fullmatch('"[^"]*"', line[sentence]))
+    return {line[clip]: line[sentence] for line in whole}
+
+
 def _from_manifests(
     tree: Tree, form: str, tables: list[str], column: str, folder: str, renamed: dict[str, str]
 ) -> Listed | None:
     """None where the recipe takes them for plain tables, or the recordings are not here."""
     recipe = tree.reading.recipe
-    if "audio" in (recipe.columns or {}).values() or (recipe.select and "audio" not in recipe.select):
+    if "audio" in (recipe.columns or {}).values() or (
+        recipe.select and "audio" not in recipe.select and not tree.of_kind("audio")
+    ):
         return None
     texts = dict.fromkeys([column, *renamed], "text")
     plain = recipe.model_copy(update={"columns": texts, **dict.fromkeys(("select", "key", "root", "classes", "split"))})
@@ -107,7 +132,10 @@ def _from_manifests(
     for path, of_path in zip(tables, path_columns(shown_path(tree.root), tables, True)):
         reading = tree.reading._replace(recipe=plain, previous=None, has_costly_rows=False)
         table = TableSource(tree.full(path), {tree.full(path): of_path}, tree.store, reading)
-        start = "" if recipe.root else folder_of(path) + folder
+        start, quoted = (
+            "" if recipe.root else folder_of(path) + folder,
+            _quoted_sentences(tree, path) if renamed else {},
+        )
         for index in range(table.length or 0):
             try:
                 cells = table.loaded(index)
@@ -118,7 +146,12 @@ def _from_manifests(
                 "audio": os.path.join(start, cells[column] or "") if "://" not in str(cells[column]) else cells[column]
             }
             row |= {renamed.get(name, name): cell for name, cell in cells.items() if name != "audio"}
+            row |= {"text": quoted[cells[column]]} if cells[column] in quoted else {}
             rows.append(row if cells[column] else {**row, BAD: f"{table.locate(index)} names no recording"})
-    if not recipe.root and not any(tree.has(row["audio"]) for row in rows[:20] if BAD not in row):
+    if (
+        not tree.of_kind("audio")
+        and not recipe.root
+        and not any(tree.has(row["audio"]) for row in rows[:20] if BAD not in row)
+    ):
         return None
     return Listed(form, recipe.root or tree.root, rows, _AUDIO, key=column)

@@ -14,7 +14,7 @@ from h5press.sources.listing import KINDS, files_below, folder_of, stem_of, suff
 
 _LINE = re.compile(rb"\s*\d+(\.0*)?([ \t,]+-?[\d.]+(e-?\d+)?){4,}\s*")
 _SAMPLED_FILES, _SLACK = 20, 0.01
-_NAME_FILES = ("classes.txt", "obj.names", "classes.names")
+_NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels")
 
 
 def _label_paths(image: str) -> list[str]:
@@ -33,7 +33,7 @@ def read_yolo(tree: Tree) -> Listed | None:
     settings = [path for path in settings if os.path.basename(stem_of(path)) in ("data", "dataset")] or settings
     if settings[1:]:
         raise DataError(f"{shown_path(tree.root)} has both {settings[0]} and {settings[1]}. Name one as the source.")
-    if settings:
+    if settings and (tree.ending(".txt") or tree.paths == settings):  # a classifier's folders have no labels
         return _with_settings(tree, settings[0])
     if (
         tree.reading.recipe.tokenizer
@@ -45,11 +45,12 @@ def read_yolo(tree: Tree) -> Listed | None:
     heads = filter(bytes.strip, map(tree.head, filter(None, labels.values())))
     if not are_labels(list(islice(heads, _SAMPLED_FILES))):
         return None
-    named = next(
-        (path for path in tree.ending(".txt", ".names") if os.path.basename(path).lower() in _NAME_FILES), None
-    )
-    names = [line.strip() for line in tree.text(named).splitlines() if line.strip()] if named else None
-    listed = _listed(tree, list(labels.items()), names, sorted(texts - {named}))
+    named = [path for path in tree.ending(".txt", ".names", ".labels") if os.path.basename(path).lower() in _NAME_FILES]
+    lists = [[line.strip() for line in tree.text(path).splitlines() if line.strip()] for path in named]
+    for path in (path for path, names in zip(named, lists) if names != lists[0]):
+        raise DataError(f"{shown_path(tree.root)}: {path} and {named[0]} list other classes. Pack them apart.")
+    names = lists[0] if lists else None
+    listed = _listed(tree, list(labels.items()), names, sorted(texts))
     add_splits(listed.rows, list(map(split_folder, labels)))
     return listed
 
@@ -65,10 +66,14 @@ def _with_settings(tree: Tree, path: str) -> Listed:
     if "kpt_shape" in settings:
         raise DataError(f"{where} describes poses, and only boxes are read. Pack those from a table.")
     pairs, splits, texts = list[tuple[str, str | None]](), [], dict[str, set[str]]()
-    for split in ("train", "val", "test"):
-        given = settings.get(split) or []
-        for entry in given if isinstance(given, list) else [given]:
-            for image in _images_of(tree, folder_of(path), str(settings.get("path") or ""), str(entry), where):
+    notes = []
+    for split in (name for name in ("train", "val", "valid", "validation", "test") if settings.get(name)):
+        for entry in settings[split] if isinstance(settings[split], list) else [settings[split]]:
+            if not (images := _images_of(tree, folder_of(path), str(settings.get("path") or ""), str(entry))):
+                if split != "test":  # which Roboflow names in any case
+                    raise DataError(f"{where} names {entry}, and there are no images there. Mend that line, or `path`.")
+                notes.append(f"There are no images in {entry}, so there is no split test.")
+            for image in images:
                 candidates = _label_paths(image)
                 for folder in {*map(folder_of, candidates)} - texts.keys():
                     below = files_below(tree.full(folder or ".").rstrip("/"), tree.store)
@@ -78,13 +83,17 @@ def _with_settings(tree: Tree, path: str) -> Listed:
     beside_labels = {folder_of(label) for _, label in pairs if label}
     listed = _listed(tree, pairs, list(map(str, names)), sorted(p for folder in beside_labels for p in texts[folder]))
     add_splits(listed.rows, splits)
+    listed.notes += notes
     return listed
 
 
-def _images_of(tree: Tree, here: str, base: str, entry: str, where: str) -> list[str]:
+def _images_of(tree: Tree, here: str, base: str, entry: str) -> list[str]:
     """`path` is often that of the author's machine, and Roboflow writes `../train/images` for a folder beside it."""
     entry, base = entry.replace("\\", "/"), base.replace("\\", "/")
-    for parts in ((here, base, entry), (here, entry), (here, entry.removeprefix("../")), (here, "..", base, entry)):
+    names = entry.split("/")
+    ends = [(here, *names[at:]) for at in range(1, len(names) - 1)] * os.path.isabs(entry)
+    beside = [(here, entry.removeprefix("../"))] * (entry.startswith("../") and not base)
+    for parts in (*beside, (here, base, entry), (here, entry), *ends, (here, "..", base, entry)):
         if not tree.full(found := os.path.normpath(os.path.join(*parts))):
             continue
         if suffix_of(found) == ".txt" and tree.has(found):
@@ -94,7 +103,7 @@ def _images_of(tree: Tree, here: str, base: str, entry: str, where: str) -> list
             name for name in files_below(tree.full(found), tree.store) if KINDS.get(suffix_of(name)) == "image"
         ]:
             return [os.path.normpath(f"{found}/{name}") for name in images]
-    raise DataError(f"{where} names {entry}, and there are no images there. Mend that line, or `path`.")
+    return []
 
 
 def _listed(tree: Tree, pairs: list[tuple[str, str | None]], names: list[str] | None, texts: list[str]) -> Listed:
@@ -108,14 +117,19 @@ def _listed(tree: Tree, pairs: list[tuple[str, str | None]], names: list[str] | 
     names = names or list(map(str, range(1 + max((n for row in found.values() for n in row["labels"]), default=0))))
     alone = [path for path in texts if path not in found and os.path.basename(path).lower() not in _NAME_FILES]
     kinds = {"image": "image", "boxes": "boxes", "labels": "classes"}
-    return Listed(
-        "YOLO", tree.root, rows, kinds, {"labels": names}, notes=left_out(alone, "text files that have no image")
-    )
+    notes = left_out(alone, "text files that have no image")
+    for folder in sorted(
+        {folder_of(image) for image, _ in pairs} - {folder_of(image) for image, label in pairs if label}
+    )[:3]:
+        notes.append(f"No image in {folder} has a file of labels, so all of them have no boxes.")
+    if polygons := sum(row.pop("polygons", 0) for row in rows):
+        notes.append(f"{polygons:,} lines were read as polygons, and gave the boxes around them.")
+    return Listed("YOLO", tree.root, rows, kinds, {"labels": names}, notes=notes)
 
 
 def _boxes(path: str, text: str | DataError, names: list[str] | None) -> dict[str, Any]:
     """A polygon gives the box around it."""
-    corners, labels = list[float](), list[int]()
+    corners, labels, polygons = list[float](), list[int](), 0
 
     def bad(cause: str) -> dict[str, Any]:
         return {"boxes": None, "labels": [], BAD: cause}
@@ -137,4 +151,5 @@ def _boxes(path: str, text: str | DataError, names: list[str] | None) -> dict[st
         box = x - width / 2, y - height / 2, x + width / 2, y + height / 2
         corners += box if len(shares) == 4 else (min(xs), min(ys), max(xs), max(ys))
         labels.append(int(label))
-    return {"boxes": Drawn(corners, 1, 1), "labels": labels}
+        polygons += len(shares) > 4
+    return {"boxes": Drawn(corners, 1, 1), "labels": labels, "polygons": polygons}
