@@ -5,12 +5,17 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
-from harness import Line, Race, fact, remove, seconds
-from workloads import photo_folder
+import numpy as np
+import pyarrow
+from buckets import fresh, peak_memory
+from harness import Line, Race, fact, rate, remove, seconds, writing
+from workloads import generator, photo_folder
 
 import h5press
+from h5press.api.pack import run_stages
 
 EMPTY_FLOW = """
 from prefect import flow, task
@@ -99,7 +104,57 @@ def overheads():
         )
 
 
+def joins():
+    for case, width, count in (("150 B", 38, 200_000), ("3 KB", 768, 50_000)):
+        x = generator().random((count, width), np.float32)
+        rows = pyarrow.table(
+            {"id": np.arange(count), "x": pyarrow.FixedSizeListArray.from_arrays(x.reshape(-1), width)}
+        )
+        whole = h5press.pack_to_hdf(rows.append_column("score", [x[:, 0].copy()]), "whole.h5", key="id")
+        scores = h5press.pack_to_hdf(
+            pyarrow.table({"id": np.arange(count), "score": x[:, 0].copy()}), "scores.h5", key="id"
+        )
+        datasets = {"h5press": h5press.pack_to_hdf(rows, "left.h5", key="id").join(scores), "one pack": whole}
+        contenders = {
+            name: partial(rate, partial(iter, ds.loader(256, True)), lambda batch: len(batch["id"]))
+            for name, ds in datasets.items()
+        }
+        yield Race(f"loader() on a join, {case} rows", contenders, repeats=7, warm_up=True).line("one pack", 0.8)
+        remove("whole.h5", "scores.h5", "left.h5")
+
+
+def sifted_memory(count):
+    numbers = np.lib.format.open_memmap("numbers.npy", "w+", np.int32, (count,))
+    for start in range(0, count, 1 << 20):
+        numbers[start : start + (1 << 20)] = np.arange(start, min(count, start + (1 << 20))) % (count * 99 // 100)
+    del numbers
+    before = peak_memory()
+    run_stages(h5press.Recipe(source="numbers.npy", output="numbers.h5", unique="numbers", num_workers=0), None)
+    return peak_memory() - before
+
+
+def repeats():
+    words = np.array([f"w{number}" for number in range(50_000)])
+    for case, count, length in (("1.3 KB", 200_000, 200), ("100 B", 2_000_000, 15)):
+        texts = [" ".join(row) for row in generator().choice(words, (2000, length))]
+        numbers = np.where(generator().random(count) < 0.05, generator(1).integers(count, size=count), np.arange(count))
+        with open("texts.jsonl", "w") as file:
+            file.writelines(f'{{"text": "{number} {texts[number % 2000]}"}}\n' for number in numbers.tolist())
+        contenders = {
+            name: writing(count, "texts.h5", partial(h5press.pack_to_hdf, "texts.jsonl", **options))
+            for name, options in (("h5press", {"unique": "text"}), ("without it", {}))
+        }
+        yield Race(f"pack texts of {case} with `unique`, 5% repeats", contenders).line("without it", 0.75)
+    yield fact(
+        "memory added by `unique` on 100 million rows (target: 4 GB)",
+        f"{fresh(sifted_memory, 100_000_000) / 1e3:.1f} GB",
+    )
+    remove("texts.jsonl", "texts.h5", "numbers.npy", "numbers.h5")
+
+
 def run():
     yield from updates()
     remove("photos.h5")
     yield from overheads()
+    yield from joins()
+    yield from repeats()

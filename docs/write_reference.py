@@ -45,7 +45,9 @@ def entry(name, value):
         yield f"```text\n{signature(name, value)}\n```\n"
     yield inspect.getdoc(value)
     owners = [base for base in getattr(value, "__mro__", ()) if base is value or base.__name__ == "Windowed"]
-    members = {key: member for owner in owners for key, member in vars(owner).items() if key[0] != "_"}
+    members = {
+        key: member for owner in owners for key, member in vars(owner).items() if key[0] != "_" and key != "of_table"
+    }
     listed = []
     for key, member in members.items():
         member = getattr(member, "__func__", member)
@@ -61,7 +63,9 @@ def entry(name, value):
 def reference():
     names = {name: getattr(h5press, name) for name in h5press.__all__} | {"Loader": Loader}
     names |= {f"distributed.{name}": getattr(h5press.distributed, name) for name in h5press.distributed.__all__}
-    names |= {f"flows.{name}": getattr(h5press.flows, name).fn for name in h5press.flows.__all__}
+    for home in ("flows", "tasks"):
+        found = {name: getattr(getattr(h5press, home), name) for name in getattr(h5press, home).__all__}
+        names |= {f"{home}.{name}": getattr(value, "fn", value) for name, value in found.items()}
     lines = ["# Reference\n\n<!-- Written by write_reference.py. -->\n", *options(), *commands(), "\n## Python"]
     return "\n".join([*lines, *(line for name, value in names.items() for line in entry(name, value))]) + "\n"
 

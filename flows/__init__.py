@@ -1,22 +1,18 @@
-"""The Prefect flows: `pack` and `verify`. Both take a `Recipe`."""
+"""The Prefect flows: `pack` and `verify`. Both take a `Recipe`. `flow_job` is for a flow of your own."""
 
-import os
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-# Prefect reports usage to its makers unless these are set before it is imported.
-os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
-os.environ.setdefault("DO_NOT_TRACK", "1")
+import h5press.tasks  # noqa: F401  (which turns Prefect's reports of usage off)
 
 if TYPE_CHECKING:
-    from h5press.flows.graphs import pack, verify
+    from h5press.flows.graphs import flow_job, pack, verify  # type: ignore[attr-defined]
 
-__all__ = ["pack", "verify"]
+__all__ = ["flow_job", "pack", "verify"]
 
 
 def __getattr__(name: str) -> Any:
     """The flows load on first use, so that a server can be started while they do."""
     if name not in __all__:
         raise AttributeError(f"module 'h5press.flows' has no attribute {name!r}")
-    from h5press.flows import graphs
-
-    return getattr(graphs, name)
+    return getattr(import_module("h5press.flows.graphs"), name)

@@ -3,6 +3,7 @@
 import contextvars
 import datetime
 import logging
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,6 +19,7 @@ from prefect.states import Cancelled
 
 from h5press.errors import CancelledError
 from h5press.flows.server import announce_run
+from h5press.packing.chains import upstream_of
 from h5press.packing.job import Job
 from h5press.packing.progress import bars
 from h5press.packing.workspace import open_job
@@ -26,6 +28,26 @@ from h5press.tasks.progress import ProgressArtifacts
 
 log = logging.getLogger("h5press")
 _POLL_SECONDS = 1.5
+_built = contextvars.ContextVar[set[str] | None]("built", default=None)
+
+
+@contextmanager
+def building_each_once() -> Iterator[None]:
+    """Within it, a recipe that several others build on is run for the first of them only."""
+    token = _built.set(set())
+    try:
+        yield
+    finally:
+        _built.reset(token)
+
+
+def upstream_to_build(recipe: Recipe) -> Recipe | None:
+    built, upstream = _built.get(), upstream_of(recipe)
+    if built is None:
+        return upstream
+    is_built = upstream and upstream.file and os.path.realpath(upstream.file) in built
+    built.add(os.path.realpath(recipe.file or ""))
+    return None if is_built else upstream
 
 
 class _RunLog(logging.Handler):
@@ -89,6 +111,7 @@ def _drop_missed_runs(run: FlowRun) -> None:
 
 @contextmanager
 def flow_job(recipe: Recipe) -> Iterator[Job]:
+    """Inside a flow: holds the output's lock, and gives the job that the tasks of `h5press.tasks` take."""
     context = FlowRunContext.get()
     assert context is not None and context.flow_run is not None
     run = context.flow_run

@@ -1,9 +1,10 @@
-"""What a run leaves in the Prefect UI: its report, its summary, and a link to Dask's dashboard."""
+"""What a run leaves in the Prefect UI: its report, its summary, its event, and a link to Dask's dashboard."""
 
 import logging
 import re
 
 from prefect.artifacts import Artifact, create_link_artifact, create_markdown_artifact
+from prefect.events import emit_event
 
 from h5press.api.diff import compare
 from h5press.api.report import Section, as_markdown, describe, markdown_text, sections, summary_section
@@ -19,6 +20,12 @@ log = logging.getLogger("h5press")
 def link_dashboard(job: Job) -> None:
     if job.cluster and job.cluster.dashboard:
         create_link_artifact(job.cluster.dashboard, "Dask dashboard", description="The cluster that runs this pack")
+
+
+def announce_version(job: Job, summary: Summary) -> None:
+    resource = {"prefect.resource.id": f"h5press.pack.{summary.path}", "prefect.resource.name": job.output.stem}
+    payload = {name: getattr(summary, name) for name in ("path", "digest", "previous_digest", "rows", "bytes")}
+    emit_event("h5press.pack.published", resource, payload=payload)
 
 
 def _report(job: Job, summary: Summary) -> str:

@@ -12,7 +12,7 @@ from h5press.errors import FileError, is_passing
 from h5press.packing import stages
 from h5press.packing.job import Job, Summary
 from h5press.recipe import Recipe
-from h5press.tasks.artifacts import link_dashboard, publish_report
+from h5press.tasks.artifacts import announce_version, link_dashboard, publish_report
 
 RETRY_DELAYS = [2.0, 15.0, 60.0]
 
@@ -22,6 +22,10 @@ class Sealed[T]:
 
     def __init__(self, result: T | None) -> None:
         self.result = result
+
+    @property
+    def dataset(self) -> Any:
+        return getattr(self.result, "dataset", None)
 
 
 def _is_worth_retrying(_task: Any, _run: Any, state: State[Any]) -> bool:
@@ -41,43 +45,53 @@ def _stage[**P, T](function: Callable[P, T]) -> Task[P, T]:
 
 @_stage
 def plan(job: Job) -> Sealed[stages.Plan]:
+    """Lists the source, and finds the finished rows that can be kept."""
     link_dashboard(job)
     return Sealed(stages.plan(job))
 
 
 @_stage
 def scan(job: Job, plan: Sealed[stages.Plan]) -> Sealed[stages.Scanned]:
+    """Evaluates the other inputs, and drops what `unique` and `exclude` ask to."""
     return Sealed(stages.scan(job, plan.result))
 
 
 @_stage
 def infer(job: Job, scanned: Sealed[stages.Scanned]) -> Sealed[stages.Layout]:
+    """Finds the schema."""
     return Sealed(stages.infer(job, scanned.result))
 
 
 @_stage
 def create(job: Job, layout: Sealed[stages.Layout]) -> Sealed[stages.Draft]:
+    """Writes the skeleton of the file."""
     return Sealed(stages.create(job, layout.result))
 
 
 @_stage
 def fill(job: Job, draft: Sealed[stages.Draft]) -> Sealed[stages.Filled]:
+    """Copies the rows."""
     return Sealed(stages.fill(job, draft.result))
 
 
 @_stage
 def checksum(job: Job, filled: Sealed[stages.Filled]) -> Sealed[stages.Verified]:
+    """Reads them back, and computes the digest."""
     return Sealed(stages.checksum(job, filled.result))
 
 
 @_stage
 def check(job: Job, verified: Sealed[stages.Verified]) -> Sealed[stages.Checked]:
+    """Runs the checks. What it returns has the unpublished version as `dataset`, or None if nothing has changed."""
     return Sealed(stages.check(job, verified.result))
 
 
 @_stage
 def attributes(job: Job, checked: Sealed[stages.Checked]) -> Summary:
+    """Publishes the version, with its report and its event, and returns the summary."""
     summary = job.summary or stages.attributes(job, checked.result)
+    if checked.result and summary.changed:
+        announce_version(job, summary)
     publish_report(job, summary)
     return summary
 

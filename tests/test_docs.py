@@ -21,7 +21,8 @@ def blocks(name, language):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "packing.md", "reading.md", "training.md", "rebuilding.md", "folders.md", "dask.md"]
+    "name",
+    ["README.md", "packing.md", "reading.md", "training.md", "pipelines.md", "rebuilding.md", "folders.md", "dask.md"],
 )
 def test_the_python_runs(name, photos):
     soundfile.write("clip.wav", [0.0] * 400, 8000)

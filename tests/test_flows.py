@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import background, is_gone, leftovers, pack, run, run_json, save_image, wait_for
+from helpers import ROOT, background, is_gone, leftovers, pack, run, run_json, save_image, wait_for
 
 import h5press
 
@@ -231,3 +231,39 @@ def test_an_output_that_is_another_kind_of_file(api, source, output):
     for name, text in texts.items():
         Path(name).write_text(text)
     assert "overwrite" not in run("pack", source, output, status=1).stderr and Path(output).read_text() == texts[output]
+
+
+def test_a_shared_upstream_is_one_subflow_and_each_publication_an_event(photos, api):
+    Path("base.yaml").write_text("source: photos\noutput: base.h5\n")
+    for name in ("left", "right"):
+        Path(f"{name}.yaml").write_text(f"source: base.yaml\noutput: {name}.h5\nselect: label\n")
+    summaries = run_json("pack", "left.yaml", "right.yaml")
+    runs = api.post("/flow_runs/filter", json={"flow_runs": {"name": {"any_": ["base", "left", "right"]}}}).json()
+    assert sorted((found["name"], bool(found["parent_task_run_id"])) for found in runs) == [
+        ("base", True),
+        ("left", False),
+        ("right", False),
+    ]
+
+    def digests():
+        wanted = {
+            "event": {"name": ["h5press.pack.published"]},
+            "resource": {"id_prefix": [f"h5press.pack.{os.getcwd()}"]},
+        }
+        events = api.post("/events/filter", json={"filter": wanted}).json()["events"]
+        return len(events) == 3 and {
+            event["resource"]["prefect.resource.name"]: event["payload"]["digest"] for event in events
+        }
+
+    assert wait_for(digests, 60) == {
+        "base": h5press.HDFDataset("base.h5").digest,
+        "left": summaries[0]["digest"],
+        "right": summaries[1]["digest"],
+    }
+
+
+def test_the_documented_flow_with_a_task_of_its_own(photos, api):
+    code = (ROOT / "docs" / "pipelines.md").read_text("utf-8").split("```python\n")[-1].partition("```")[0]
+    Path("own.py").write_text(f"{code}\nprint(pack_with_review(Recipe(source='photos', output='out.h5')).rows)")
+    mean, rows = subprocess.check_output([sys.executable, "own.py"], text=True).split()
+    assert int(rows) == 12 and float(mean) == pytest.approx(127.5, abs=5)

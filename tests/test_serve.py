@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
-from helpers import background, free_port, is_gone, program, run, run_json, save_image, wait_for
+from helpers import ROOT, background, free_port, is_gone, needs_model, program, run, run_json, save_image, wait_for
 from playwright.sync_api import expect, sync_playwright
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -45,12 +46,24 @@ def serving(tmp_path_factory):
     (folder / "photos.yaml").write_text("source: photos\noutput: photos.h5\n")
     (folder / "slow.yaml").write_text("source: slow.py:rows\ntransform: slow.py:f\noutput: slow.h5\nnum_workers: 1\n")
     (folder / "later.yaml").write_text("source: unmounted\noutput: later.h5\n")
+    shutil.copytree(ROOT / "examples" / "chain", folder / "chain")
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     subprocess.run([*git, "init", "-q"], check=True)
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "Start"], check=True)
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-    command = [sys.executable, "-m", "h5press.cli", "serve", "photos.yaml", "slow.yaml", "later.yaml", "--port", port]
+    command = [
+        sys.executable,
+        "-m",
+        "h5press.cli",
+        "serve",
+        "photos.yaml",
+        "slow.yaml",
+        "later.yaml",
+        "chain/distinct.yaml",
+        "--port",
+        port,
+    ]
     with background(
         command, folder / "log", cwd=folder, env=environment | {"PREFECT_HOME": str(folder / "home")}
     ) as process:
@@ -320,3 +333,25 @@ def test_a_run_and_its_trigger_outlast_a_restart_and_a_504(served):
             Path("go").touch()
             assert trigger.wait(120) == 0, Path("log").read_text()
     assert len(h5press.HDFDataset("out.h5")) == 12
+
+
+def test_the_example_chain_redoes_only_the_edited_photos(served):
+    def evaluated():
+        last = run_json("trigger", "distinct")
+        artifacts = served.api.post(
+            "/artifacts/filter", json={"artifacts": {"type": {"any_": ["result"]}}, "sort": "CREATED_DESC", "limit": 3}
+        ).json()
+        summaries = [json.loads(data) if isinstance(data := found["data"], str) else data for found in artifacts]
+        return last["rows"], [summary["evaluated"] for summary in reversed(summaries)]
+
+    needs_model("facebook/dinov2-small")
+    count, photos = int(os.environ.get("CHAIN_PHOTOS", 200)), served.folder / "chain" / "photos"
+    for number in range(count):
+        save_image(photos / "ab"[number % 2] / f"{number}.png", number)
+    assert evaluated() == (count, [count] * 3)
+    for number in (edited := range(0, count, 500)):
+        save_image(photos / "a" / f"{number}.png", count + number)
+    _, (first, second, third) = found = evaluated()
+    print(found)
+    assert first == len(edited) <= third <= second <= 32 * len(edited)
+    assert run("status", served.folder / "chain" / "distinct.yaml").stdout.split()[6] == "current"

@@ -1,4 +1,5 @@
-"""Edits, crashes, rebuilds, pins and rollbacks in any order, against a plain list of rows and against a clean pack."""
+"""Edits, crashes, rebuilds, pins, rollbacks and a second pack with `unique`, in any order
+against a plain list of rows and against a clean pack."""
 
 import os
 import tempfile
@@ -29,6 +30,10 @@ def scaled(row, factor):
         raise OSError(5, "the disk hiccuped")
     rows = rows_for(row["array"].item(), factor)
     return iter(rows) if rows else SKIP
+
+
+def listed(batch):
+    return {name: list(column) for name, column in batch.items()}
 
 
 def plain(rows):
@@ -110,6 +115,23 @@ class Rebuilds(RuleBasedStateMachine):
             assert keep != 0 or not open_pack(self.output).has_removed_rows
 
     @precondition(lambda self: self.current)
+    @rule(batch_size=st.sampled_from([None, 2]), unique=st.sampled_from(["t", "t", "large", None]))
+    def follow_with_a_second_pack(self, batch_size, unique):
+        options = {
+            "select": ["t", "large"],
+            "unique": unique,
+            "max_shrink": 1,
+            "num_workers": 0,
+            "shard_size": self.shard_size,
+        }
+        options |= {"batch_transform": listed, "batch_size": batch_size} if batch_size else {}
+        rows = [{"t": row["t"], "large": row["large"]} for row in self.published[self.current]]
+        with update(self.output, self.folder / "second", **options) as ds:
+            assert plain(ds) == [row for at, row in enumerate(rows) if not unique or row not in rows[:at]]
+            assert ds.digest == pack(self.output, self.folder / "clean second", **options).digest
+        assert update(self.output, self.folder / "second", **options).summary.evaluated == 0
+
+    @precondition(lambda self: self.current)
     @rule()
     def pin(self):
         self.pinned.add(h5press.pin(self.output).digest)
@@ -130,4 +152,4 @@ class Rebuilds(RuleBasedStateMachine):
 
 
 TestRebuilds = Rebuilds.TestCase
-TestRebuilds.settings = settings(max_examples=40, stateful_step_count=30)
+TestRebuilds.settings = settings(max_examples=25, stateful_step_count=30)

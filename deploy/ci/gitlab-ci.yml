@@ -1,4 +1,4 @@
-# Keep one of the two jobs. The variable H5PRESS_URL is where pip finds h5press: a wheel or a git URL.
+# Keep the jobs that you need. The variable H5PRESS_URL is where pip finds h5press: a wheel or a git URL.
 default:
   image: python:3.14
   before_script:
@@ -19,3 +19,8 @@ pack-on-runner:
     - h5press pack photos.yaml --keep 0 --json > summary.json
   artifacts:
     paths: [photos.h5, summary.json]
+
+# Fails if the pack is stale. It needs no server, only a runner that sees the data and the pack.
+is-current:
+  script:
+    - h5press status photos.yaml

@@ -70,7 +70,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("distributed", "flows"):
+    if name in ("distributed", "flows", "tasks"):
         return import_module(f"h5press.{name}")
     for home, names in _HOMES.items():
         if name in names:

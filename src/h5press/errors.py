@@ -19,6 +19,10 @@ class DataError(H5pressError, ValueError):
     """The data cannot be packed or read as asked."""
 
 
+class CheckError(DataError):
+    """A version has failed a check, and was not published."""
+
+
 class FileError(H5pressError, OSError):
     """A file is damaged, has changed under its reader, or cannot be read or written."""
 

@@ -3,7 +3,7 @@
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -28,7 +28,11 @@ from h5press.storage.index import Keep
 
 _MOST_RECIPE_BYTES = 4 << 20
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_SECRET_NAME = re.compile(r"(^|[_-])(token|secret|password|passwd|credentials?|auth|api_?key|access_key)($|[_-])", re.I)
+MASK = "********"
+SECRET_NAME = re.compile(
+    r"(?:^|[_-]|(?<=[a-z])(?=[A-Z]))(?i:token|secret|password|passwd|pwd|credentials?|"
+    r"auth|authorization|api_?key|key)(?:$|[_-])"
+)
 
 
 def _as_text(value: Any) -> Any:
@@ -41,6 +45,51 @@ def _lower(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _are_columns(given: Any) -> bool:
+    return given is None or isinstance(given, str) or (isinstance(given, list) and all(type(c) is str for c in given))
+
+
+def _are_ranges(given: Any) -> bool:
+    pairs = given.values() if isinstance(given, dict) and given else [None]
+    return all(
+        isinstance(p, list | tuple) and len(p) == 2 and all(n is None or _is_number(n) for n in p) for p in pairs
+    )
+
+
+_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "no_nans": (_are_columns, "no_nans, or no_nans: [a, b]"),
+    "no_missing": (_are_columns, "no_missing, or no_missing: [a, b]"),
+    "min_rows": (_is_number, "min_rows: 1000"),
+    "min_class_share": (lambda given: _is_number(given) and 0 <= given <= 1, "min_class_share: 0.05"),
+    "range": (_are_ranges, "range: {age: [0, 120]}"),
+}
+
+
+def _as_checks(given: Any) -> Any:
+    """A built-in check becomes a mapping from its name to its argument."""
+    checks: list[Any] = []
+    for check in () if given is None else given if isinstance(given, list | tuple) else [given]:
+        if isinstance(check, str) and is_code(check):
+            checks.append(check)
+            continue
+        text, equals, value = str(check).partition("=")
+        for name, argument in (
+            check.items() if isinstance(check, dict) else [(text.strip(), parse_yaml(value, text) if equals else None)]
+        ):
+            if name not in _CHECKS:
+                raise ValueError(
+                    f"{name!r} is no built-in check, nor written as file.py:name.{suggest(str(name), [*_CHECKS])[:-1]}"
+                )
+            if not _CHECKS[name][0](argument):
+                raise ValueError(f"write it as in `{_CHECKS[name][1]}`")
+            checks.append({name: argument})
+    return None if given is None else checks
 
 
 def parse_duration(text: str) -> float | None:
@@ -84,7 +133,7 @@ class Recipe(BaseModel):
 
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
     source: PathText | None = _option(
-        "A folder, a data file, an archive, a glob or a pack, here or at a URL; or `file.py:name` or `module:name`."
+        "A folder, a data file, an archive, a glob or a pack, here or at a URL; another recipe; or `file.py:name`."
     )
     arrays: dict[str, PathText] | None = _option("Instead of a source: volumes to store whole, as name: path.")
     output: PathText | None = _option(
@@ -132,6 +181,13 @@ class Recipe(BaseModel):
     )
     split_by: str | None = _option("Rows with the same value in this column get the same split.")
     seed: NonNegativeInt | None = _option("Seeds each row's random numbers from this and the row's key.")
+    unique: str | None = _option("Keep only the first of the rows that have equal values in this column.")
+    exclude: PathText | None = _option(
+        "Rows to drop: a .txt file of keys, or a table or pack, which is matched on the `unique` column or the key."
+    )
+    checks: Annotated[list[str | dict[str, Any]] | None, BeforeValidator(_as_checks)] = _option(
+        "What must hold before publishing: no_nans, no_missing, min_rows, min_class_share, range, or `file.py:name`."
+    )
     max_errors: Annotated[float, Field(ge=0)] = _option("Bad rows to skip: a count, or a share below 1.", 0)
 
     compression: Annotated[Literal["zstd", "lz4", "gzip"] | None, Lower] = _option("zstd, lz4 or gzip.")
@@ -229,7 +285,7 @@ class Recipe(BaseModel):
             return Keep(2, 14 * _SECONDS["d"] * is_folder)
         return Keep(self.keep) if isinstance(self.keep, int) else Keep(0, parse_duration(self.keep) or 0)
 
-    @field_validator("source", "root", "output")
+    @field_validator("source", "root", "output", "exclude")
     @classmethod
     def _refuse_secrets(cls, path: str | None) -> str | None:
         refuse_secret_in(path or "")
@@ -269,7 +325,7 @@ class Recipe(BaseModel):
             return list(map(self._hide_secrets, value))
         if not isinstance(value, Mapping):
             return value
-        return {k: "********" if _SECRET_NAME.search(str(k)) else self._hide_secrets(v) for k, v in value.items()}
+        return {k: MASK if SECRET_NAME.search(str(k)) else self._hide_secrets(v) for k, v in value.items()}
 
     @classmethod
     def of(cls, options: Mapping[str, Any], where: str = "") -> Recipe:
@@ -316,6 +372,13 @@ def is_yolo_yaml(head: bytes) -> bool:
     return all(re.search(rb"(?m)^(\xef\xbb\xbf)?(%b)\s*:" % key, head) for key in (b"names", b"train|val"))
 
 
+def is_recipe_file(path: str) -> bool:
+    """By its name, if it does not exist."""
+    if not path.lower().endswith((".yaml", ".yml")) or is_url(path):
+        return False
+    return not (os.path.isfile(path) and is_yolo_yaml(Path(path).read_bytes()))
+
+
 def is_code(text: str) -> bool:
     """Whether `text` reads as `file.py:name` or `module:name`."""
     return bool(re.fullmatch(r"(?s:.+\.py|[^\W\d][\w.]*):[^\W\d][\w.]*", text)) and not os.path.exists(text)
@@ -328,9 +391,14 @@ def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return path if is_module else os.path.abspath(folder / os.path.expanduser(path))
 
     anchored = dict(options)
-    for name in ("source", "output", "root", "classes", "transform", "batch_transform"):
+    for name in ("source", "output", "root", "classes", "transform", "batch_transform", "exclude"):
         if isinstance(path := anchored.get(name), str):
-            is_allowed = {"source": is_url, "root": is_bucket_url, "output": is_bucket_url}.get(name)
+            is_allowed = {
+                "source": is_url,
+                "root": is_bucket_url,
+                "output": is_bucket_url,
+                "exclude": is_bucket_url,
+            }.get(name)
             is_remote = is_allowed and is_allowed(path) and not is_code(path)
             anchored[name] = path.rstrip("/") if is_remote else anchor(path)
     if str(options.get("output")).endswith("/"):  # which asks for a folder pack
@@ -339,6 +407,8 @@ def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         anchored["tokenizer"] = anchor(anchored["tokenizer"])
     if anchored.get("arrays"):
         anchored["arrays"] = {name: path if is_url(path) else anchor(path) for name, path in anchored["arrays"].items()}
+    if anchored.get("checks"):
+        anchored["checks"] = [anchor(check) if isinstance(check, str) else check for check in anchored["checks"]]
     if anchored.get("depends_on"):
         anchored["depends_on"] = list(map(anchor, anchored["depends_on"]))
     return anchored

@@ -1,6 +1,7 @@
 """What differs between two packs: their columns, and their rows by key."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from h5press.format.cell_hashes import MIX, cell_hashes, common_types
 from h5press.format.opening import open_table
 from h5press.format.table import Table
 from h5press.format.types import ValueType
+from h5press.sources.base import numbered_hashes
 from h5press.storage.files import Array, FileRef, StrPath
 
 
@@ -17,6 +19,7 @@ class Difference:
     """`added`, `removed` and `changed` hold keys, or row numbers where a file has no keys.
 
     The rows of a table without keys are matched by their values, so an edited one is removed and added.
+    `provenance` says what differs in how the two were made, which does not count for `same`.
     """
 
     schema: list[str]
@@ -24,6 +27,7 @@ class Difference:
     removed: list[Any]
     changed: list[Any]
     reordered: bool
+    provenance: list[str] = field(default_factory=list)
 
     @property
     def same(self) -> bool:
@@ -35,7 +39,8 @@ class Difference:
             if keys:
                 listed = ", ".join(str(key).replace("\0", " #") for key in keys[:most])
                 found.append(f"{len(keys):,} {name}: {listed}{', ...' * (len(keys) > most)}")
-        return [*found, *["The rows are in another order."] * self.reordered] or ["No difference."]
+        found += ["The rows are in another order."] * self.reordered
+        return [*(found or ["No difference in the rows." if self.provenance else "No difference."]), *self.provenance]
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "same": self.same}
@@ -48,6 +53,26 @@ def diff(a: StrPath, b: StrPath) -> Difference:
 
 def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Difference:
     """`by_fingerprint` compares the inputs in place of the rows, which reads next to nothing."""
+    difference = _compare_rows(before, after, by_fingerprint)
+    if before.manifest and after.manifest:
+        difference.provenance = list(_provenance_changes(before.provenance, after.provenance))
+    return difference
+
+
+def _provenance_changes(old: dict[str, Any], new: dict[str, Any], where: str = "") -> Iterator[str]:
+    for name in ("source", "commit", "tokenizer", *["digest"] * bool(where)):
+        if old[name] != new[name]:
+            yield f"The {name}{where} went from {old[name] or None} to {new[name] or None}."
+    if old.get("code", new.get("code")) != new.get("code", old.get("code")):
+        yield f"The transform's code{where} has changed."
+    for name in {**old["options"], **new["options"]} if "code" in old and "code" in new else ():
+        if (before := old["options"].get(name)) != (after := new["options"].get(name)):
+            yield f"`{name}`{where} went from {before} to {after}."
+    for earlier, later in zip(old["upstream"], new["upstream"]):
+        yield from _provenance_changes(earlier, later, f" of {new['source']}")
+
+
+def _compare_rows(before: Table, after: Table, by_fingerprint: bool) -> Difference:
     keyed = before.has_keys and after.has_keys
     types = {} if by_fingerprint and keyed else common_types(before, after)
     if not keyed and all(table.manifest.get("source_kind") == "table" for table in (before, after)):
@@ -63,16 +88,10 @@ def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Differ
 
 
 def _by_content(before: Table, after: Table, types: dict[str, ValueType | None]) -> Difference:
-    old, new = (_numbered_repeats(_row_hashes(table, types)) for table in (before, after))
+    old, new = (numbered_hashes(_row_hashes(table, types)) for table in (before, after))
     is_kept, is_known = np.isin(old, new), np.isin(new, old)
     added, removed = np.flatnonzero(~is_known).tolist(), np.flatnonzero(~is_kept).tolist()
     return Difference(_schema_changes(before, after), added, removed, [], (old[is_kept] != new[is_known]).any().item())
-
-
-def _numbered_repeats(hashes: Array) -> Array:
-    ordered = hashes[order := np.argsort(hashes, kind="stable")]
-    hashes[order] = ordered * MIX + (np.arange(len(hashes)) - ordered.searchsorted(ordered)).astype(np.uint64)
-    return hashes
 
 
 def _schema_changes(before: Table, after: Table) -> list[str]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from h5press.errors import RecipeError
 from h5press.format.folder.history import until_it_wins
 from h5press.packing import stages
+from h5press.packing.chains import upstream_of
 from h5press.packing.evaluate.steps import dtype_name
 from h5press.packing.job import Live, Summary
 from h5press.packing.progress import bars
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 @until_it_wins
 def run_stages(recipe: Recipe, live: Live, verbose: bool | int | None = None) -> Summary:
+    if upstream := upstream_of(recipe):
+        run_stages(upstream, Live(), verbose)
     with open_job(recipe, live, bars(verbose)) as job:
         plan = stages.plan(job)
         scanned = stages.scan(job, plan)

@@ -1,7 +1,9 @@
 """What is inside a file. The terminal, the HTML page and the Prefect artifact all show these same sections."""
 
+import json
 import os
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import h5py
@@ -63,7 +65,8 @@ def _describe_pack(table: Table) -> dict[str, Any]:
     shown = {
         name: table.manifest[name] for name in ("digest", "created", "source", "transform", "commit", "compression")
     }
-    return {"rows": table.schema.length, **shown, "columns": columns, "skipped": table.json_record("skipped", [])}
+    skipped = table.json_record("skipped", [])
+    return {"rows": table.length, **shown, "columns": columns, "skipped": skipped, "provenance": table.provenance}
 
 
 def _describe_tree(file: FileRef) -> list[dict[str, Any]]:
@@ -102,6 +105,19 @@ def _limited(rows: list[list[str]]) -> list[list[str]]:
     return rows if len(rows) <= _MOST_ROWS + 1 else [*rows[:_MOST_ROWS], more]
 
 
+def _provenance_rows(made: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:
+    """Those of the packs upstream follow, each under its name."""
+    facts = {name: made[name] for name in ("digest", "source", "transform", "commit") if prefix}
+    facts |= {**made["options"], "tokenizer's fingerprint": made["tokenizer"]}
+    yield from (
+        [prefix + name, value if isinstance(value, str) else json.dumps(value)]
+        for name, value in facts.items()
+        if value not in (None, "")
+    )
+    for upstream in made["upstream"]:
+        yield from _provenance_rows(upstream, f"{made['source']}: ")
+
+
 def sections(report: dict[str, Any]) -> list[Section]:
     facts = {"file": report["path"], "size": size_text(report["bytes"])}
     if "datasets" in report:
@@ -135,6 +151,11 @@ def sections(report: dict[str, Any]) -> list[Section]:
     for column in report["columns"]:
         if counts := [[name, _number(count)] for name, count in column.get("counts", {}).items()]:
             found.append(Section(f"Rows by {column['name']}", [column["name"], "rows"], _limited(counts)))
+            found[-1].rows.extend(
+                [["with content in several", _number(column["shared"])]] if column.get("shared") else []
+            )
+    if made := list(_provenance_rows(report["provenance"])):
+        found.append(Section("Made with", [], made))
     if skipped := [[row["where"], row["cause"]] for row in report["skipped"]]:
         found.append(Section(f"Skipped rows ({len(skipped):,})", ["input", "cause"], _limited(skipped)))
     return found
@@ -177,12 +198,15 @@ def as_markdown(found: list[Section]) -> str:
 def summary_section(summary: dict[str, Any]) -> Section:
     """What a run did, from its summary as JSON."""
     verb = "would be " if summary["dry_run"] else ""
+    causes = {"filtered": "by the transform", "repeats": "by `unique`", "excluded": "by `exclude`"}
+    dropped = ", ".join(f"{summary[name]:,} {cause}" for name, cause in causes.items() if summary[name])
     rows = [
         ["source", summary["source"]] if summary["source"] else [],
         [
             "rows",
             "{rows:,} ({evaluated:,} {0}evaluated, {reused:,} reused, {skipped:,} skipped)".format(verb, **summary),
         ],
+        ["dropped", dropped] if dropped else [],
         *([["size", size_text(summary["bytes"])], ["digest", summary["digest"]]] if summary["digest"] else []),
         [
             "time",

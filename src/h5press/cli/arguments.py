@@ -78,13 +78,16 @@ def build_parser() -> argparse.ArgumentParser:
         added.add_argument("--json", action="store_true", help="Print the result as JSON.")
         return added
 
-    forms = ("SOURCE OUTPUT [options]", "RECIPE.yaml [options]", "OUTPUT --arrays NAME=PATH,...")
+    forms = ("SOURCE OUTPUT [options]", "RECIPE.yaml ... [options]", "OUTPUT --arrays NAME=PATH,...")
     usage = "\n       ".join(f"h5press pack {form}" for form in forms)
     pack = command("pack", "Pack a dataset, or bring its pack up to date.", usage=usage)
     pack.add_argument("paths", nargs="+", metavar="SOURCE", help=Recipe.model_fields["source"].description)
     _add_recipe_flags(pack)
     command("show", "Print what is inside a pack or any HDF5 file.", "FILE").add_argument(
         "--html", metavar="PAGE", help="Also write a page with histograms and samples."
+    )
+    command("status", "Say whether recipes' packs are up to date. It exits with 0 only if all are.").add_argument(
+        "recipes", nargs="+", metavar="RECIPE.yaml"
     )
     command("verify", "Recompute a pack's checksums, and name any damage.", "FILE")
     command("diff", "Compare two packs. FILE@DIGEST names a kept version.", "A", "B")

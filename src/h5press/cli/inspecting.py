@@ -7,7 +7,7 @@ from pathlib import Path
 import h5press
 from h5press.api.report import Section, as_text, describe, sections, size_text
 from h5press.cli.outcome import Outcome, UsageError
-from h5press.errors import refuse_url
+from h5press.errors import RecipeError, refuse_url
 
 
 def show(arguments: Namespace) -> Outcome:
@@ -21,6 +21,31 @@ def show(arguments: Namespace) -> Outcome:
             raise UsageError(f"--html would overwrite {page}, which h5press did not write. Name a new page.")
         page.write_text(as_html(arguments.path), "utf-8", "backslashreplace")
     return Outcome(report, as_text(sections(report)))
+
+
+def _age_text(seconds: int) -> str:
+    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= pair[0]), (1, "s"))
+    return f"{seconds // size} {unit}"
+
+
+def status(arguments: Namespace) -> Outcome:
+    from h5press.api.status import statuses
+
+    try:
+        found = statuses(arguments.recipes)
+    except RecipeError as error:
+        raise UsageError(str(error)) from None
+    rows = [
+        [
+            s.recipe,
+            f"stale, {s.stale_rows:,} rows" if s.stale_rows else s.state,
+            *(["", "", ""] if s.age is None else [_age_text(s.age), f"{s.rows:,}", size_text(s.bytes or 0)]),
+            " ".join(s.reason.split())[:300],
+        ]
+        for s in found
+    ]
+    text = as_text([Section("", ["recipe", "state", "age", "rows", "size", ""], rows)])
+    return Outcome(list(map(asdict, found)), text, all(s.state == "current" for s in found))
 
 
 def verify(arguments: Namespace) -> Outcome:

@@ -14,10 +14,11 @@ from typing import Any
 from h5press.api.report import Section, as_markdown, as_text, summary_section
 from h5press.cli.arguments import given_options, parse_value
 from h5press.cli.outcome import Outcome, UsageError, say
-from h5press.errors import RecipeError, is_url
+from h5press.errors import RecipeError
 from h5press.flows.passwords import entrance
 from h5press.flows.server import connected
-from h5press.recipe import Recipe, anchor_paths, is_yolo_yaml
+from h5press.packing.chains import chain_of
+from h5press.recipe import Recipe, anchor_paths, is_recipe_file
 
 
 class _Stderr(logging.Handler):
@@ -57,35 +58,39 @@ def _patient_runs() -> None:
     os.environ.setdefault("PREFECT_CLIENT_RETRY_EXTRA_CODES", "504")
 
 
-def _recipe_of(arguments: Namespace) -> Recipe:
+def _recipes_of(arguments: Namespace) -> list[Recipe]:
+    """One that another builds on comes before it, so that it is built with the flags."""
     options, paths = given_options(arguments), arguments.paths
-    is_yaml = paths[0].lower().endswith((".yaml", ".yml")) and not is_url(paths[0])
-    is_yolo = is_yaml and os.path.isfile(paths[0]) and is_yolo_yaml(Path(paths[0]).read_bytes())
-    if is_yaml and not is_yolo and len(paths) <= 2:
-        options |= dict(zip(("file", "output"), [os.path.abspath(paths[0]), *paths[1:]]))
+    if all(map(is_recipe_file, paths)):
+        named = [{"file": path} for path in dict.fromkeys(map(os.path.abspath, paths))]
+    elif is_recipe_file(paths[0]) and len(paths) == 2:
+        named = [{"file": os.path.abspath(paths[0]), "output": paths[1]}]
     elif len(paths) == (1 if "arrays" in options else 2):
-        options |= dict(zip(("output", "source"), reversed(paths)))
+        named = [dict(zip(("output", "source"), reversed(paths)))]
     else:
         hint = " Put a glob in quotes, so that the shell does not expand it." * (len(paths) > 2)
-        raise RecipeError(f"pack takes SOURCE and OUTPUT, or RECIPE.yaml.{hint}")
-    recipe = Recipe.of(anchor_paths(Recipe.of(options).given(), Path.cwd()))
-    recipe.resolved()  # finds a mistake before a server is started for it
-    return recipe
+        raise RecipeError(f"pack takes SOURCE and OUTPUT, or RECIPE.yaml, or several recipes.{hint}")
+    if named[1:] and "output" in options:
+        raise RecipeError("Several recipes cannot have one --output.")
+    recipes = [Recipe.of(anchor_paths(Recipe.of(options | own).given(), Path.cwd())) for own in named]
+    return sorted(recipes, key=lambda recipe: len(chain_of(recipe)))  # which finds a mistake before a server is started
 
 
 def pack(arguments: Namespace) -> Outcome:
     with _usage():
-        recipe = _recipe_of(arguments)
+        recipes = _recipes_of(arguments)
     _quiet_runs()
     _patient_runs()
     logging.getLogger("h5press").addHandler(_Stderr(logging.WARNING))
     with _ci_failure(), _stdout_for_results(), connected(meanwhile=lambda: import_module("h5press.flows.graphs")):
         from h5press.flows.graphs import pack as pack_flow
+        from h5press.flows.runs import building_each_once
         from h5press.flows.triggering import server_errors
 
-        with server_errors():
-            summary = pack_flow(recipe).to_json()
-    return _finished(summary)
+        with server_errors(), building_each_once():
+            summaries = [pack_flow(recipe).to_json() for recipe in recipes]
+    outcomes = list(map(_finished, summaries))
+    return Outcome(summaries, "\n\n".join(outcome.text for outcome in outcomes)) if outcomes[1:] else outcomes[0]
 
 
 def serve(arguments: Namespace) -> Outcome:

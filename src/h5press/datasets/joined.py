@@ -49,6 +49,7 @@ class Joined:
 
     def __init__(self, tables: Sequence[Table], structure: Structure | None = None) -> None:
         self.tables, self.first = tables, tables[0]
+        self.leaves = [leaf for table in tables for leaf in table.leaves]
         self.structure = structure or self.first.schema.structure
         self.length = sum(table.length for table in tables)
         self.digest = combined_digest([table.digest for table in tables])
@@ -69,7 +70,7 @@ class Joined:
 
     @cached_property
     def is_remote(self) -> bool:
-        return any(table.file.is_remote for table in self.tables)
+        return any(table.file.is_remote for table in self.leaves)
 
     @property
     def row_bytes(self) -> float:

@@ -71,7 +71,7 @@ def _joined_rows(datasets: Sequence[HDFDataset], parts: list[Part]) -> HDFDatase
     whole, edges = copy.copy(datasets[0]), np.cumsum([0, *(view.joined.length for view in views)])
     whole._files = [file for dataset in datasets for file in dataset._files]
     whole._held = [file for dataset in datasets for file in dataset._held]
-    whole._mixed = _shared_structure(datasets), parts
+    whole._mixed = _shared_structure(datasets), parts, list(map(copy.copy, datasets))
     if any(dataset._rows is not None for dataset in datasets):
         selected = (positions(dataset._stored_rows(range(len(dataset)))) for dataset in datasets)
         whole._rows = np.concatenate([rows + edge for rows, edge in zip(selected, edges)])

@@ -22,11 +22,12 @@ from h5press.datasets.loading.loader import Feed, Loader, has_own_items, refuse_
 from h5press.datasets.loading.ordering import Part
 from h5press.datasets.loading.requests import BatchRequest
 from h5press.datasets.loading.weighing import balancing, weights_in
+from h5press.datasets.side_by_side import Keys, Pairing, SideBySide, pair
 from h5press.datasets.statistics import Stats, column_stats
 from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
 from h5press.datasets.torchwrench import TorchwrenchMembers
-from h5press.datasets.view import View, ViewOptions
-from h5press.errors import FileError, RecipeError
+from h5press.datasets.view import UnknownKeyError, View, ViewOptions
+from h5press.errors import DataError, FileError, RecipeError
 from h5press.format.damage import check_unless_hashed
 from h5press.format.folder.history import remove_folder_pack
 from h5press.format.foreign import ForeignTable
@@ -34,6 +35,7 @@ from h5press.format.opening import open_table
 from h5press.format.readable import Rows
 from h5press.format.readable import positions as as_array
 from h5press.format.structure import Structure
+from h5press.format.table import Table
 from h5press.format.types import ENCODED_LEAVES
 from h5press.sources.base import Source
 from h5press.sources.packs import StoredRows
@@ -61,8 +63,10 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
     summary: Any = None
     """What the run did, on the dataset that `pack_to_hdf` returns."""
-    _mixed: tuple[Structure, list[Part]] | None = None
+    _mixed: tuple[Structure, list[Part], Sequence[HDFDataset]] | None = None
     """The columns and the parts, where this is the dataset behind a mix."""
+    _beside: tuple[HDFDataset, HDFDataset, Pairing] | None = None
+    _given: Table | None = None
 
     def __init__(
         self,
@@ -103,15 +107,32 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     def _view(self) -> View:
         if self._closed:
             raise FileError(f"{self.path} has been closed. Call open() to read it again.")
-        tables = [open_table(shared_ref(path, identity), key) for path, identity, key in self._files]
-        return View(Joined(tables, self._mixed and self._mixed[0]), self._options)
+        return View(Joined(self._tables(), self._mixed and self._mixed[0]), self._options)
+
+    def _tables(self) -> list[Table]:
+        if self._mixed:
+            return [table for dataset in self._mixed[2] for table in dataset._tables()]
+        if self._beside:
+            left, right, pairing = self._beside
+            return [SideBySide(Joined(left._tables()), Joined(right._tables()), pairing)]
+        if self._given:
+            return [self._given]
+        return [open_table(shared_ref(path, identity), key) for path, identity, key in self._files]
+
+    @classmethod
+    def of_table(cls, table: Table) -> Self:
+        """For a check, whose version has no name yet."""
+        dataset = cls.__new__(cls)
+        dataset._given, dataset._held, dataset._files = table, [], [(table.path, table.file.identity, None)]
+        dataset._options, dataset._rows, dataset._closed = ViewOptions(), None, False
+        return dataset
 
     @cached_property
     def _batches(self) -> Batches:
         return Batches(self._view, self._rows)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_view", "_batches")}
+        return {name: value for name, value in vars(self).items() if name not in ("_view", "_batches", "_keys")}
 
     def open(self, ignore_if_opened: bool = False) -> Self:
         self._closed = False
@@ -288,6 +309,44 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             chosen._change(**{"as_tuple" if self._options.as_tuple else "columns": names})
         return chosen
 
+    def join(self, other: HDFDataset) -> Self:
+        """These rows, with the columns of `other` too, matched by key. Nothing is copied.
+
+        It is an error if a key repeats, if `other` lacks one, if a column that both have differs, or if the rows of one
+        were made from other values than the other has.
+        """
+        if not isinstance(other, HDFDataset) or other.transform:
+            raise RecipeError("join() takes an HDFDataset without a transform. Set `transform` on what it returns.")
+        left, right = self._view, other._view
+        own, theirs = (dataset._stored_rows(range(len(dataset))) for dataset in (self, other))
+        pairing, both = pair(left.joined, own, right.joined, theirs, right.stored_names), copy.copy(self)
+        both._beside = copy.copy(self), copy.copy(other), pairing
+        if self._options.columns:
+            both._options = self._options._replace(columns=tuple(dict.fromkeys([*left.names, *right.names])))
+        return both.open()
+
+    @cached_property
+    def _keys(self) -> Keys:
+        return Keys(self._view.joined, self._stored_rows(range(len(self))))
+
+    def index_of(self, key: Any) -> int:
+        """The row that has this key, such as a file's path in its folder. It raises KeyError if none has."""
+        found = self._keys.positions_of(text := os.fspath(key) if isinstance(key, os.PathLike) else str(key))
+        if not found:
+            raise UnknownKeyError(f"No row of {self.path} has the key {text!r}.")
+        if found[1:]:
+            raise DataError(f"The rows {found[0]} and {found[1]} of {self.path} both have the key {text!r}.")
+        return found[0]
+
+    @property
+    def provenance(self) -> Any:
+        """How it was made: `options`, `commit`, `tokenizer`, and the same of each pack `upstream`, with their digests.
+
+        A dataset of several packs gives a list, and a file that is no pack None.
+        """
+        found = [table.provenance if table.manifest else None for table in self._view.joined.leaves]
+        return found if found[1:] else found[0]
+
     def to_dict(self, raw: bool = False) -> dict[str, Any]:
         """Every column, whole."""
         if raw:
@@ -347,7 +406,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         if crop is not None and not isinstance(crop, Mapping):
             raise RecipeError('`crop` names its columns, as in crop={"audio": 48000}.')
         view, batches, grouping = self._view, self._batches, None
-        for table in view.joined.tables:
+        for table in view.joined.leaves:
             check_unless_hashed(table)
         measured = batches.tokens(bucket) if packed else bucket
         collation = batches.collation(pad or {}, crop or {}, shuffle, measured if packed else None, max_tokens)
@@ -376,7 +435,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         return Part(len(self), self._view.joined.row_bytes if self._view.joined.is_remote else None, share)
 
     def _content(self) -> Content:
-        tables = self._view.joined.tables
+        tables = self._view.joined.leaves
         foreign = (table for table in tables if isinstance(table, ForeignTable))
         borrowed = [path for table in foreign for array in table.arrays.readable.values() for path in array.files]
         groups = ("/" + (key or "").strip("/") for _, _, key in self._files)
@@ -389,7 +448,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""
         view = self._view
         if (
-            len(view.joined.tables) > 1
+            len(view.joined.leaves) > 1
             or self._options._replace(columns=None) != ViewOptions()
             or type(self) is not HDFDataset
         ):

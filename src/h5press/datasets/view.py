@@ -42,7 +42,7 @@ class ViewOptions(NamedTuple):
     added_columns: bool = False
 
 
-class UnknownColumnError(RecipeError, KeyError):
+class UnknownKeyError(RecipeError, KeyError):
     __str__ = Exception.__str__
 
 
@@ -91,7 +91,7 @@ class View:
             return replace(columns[name], type=BYTES) if self._gives_files(columns[name].type) else columns[name]
         owner = self._shapes_of.get(name) or self.lengths_of.get(name)
         if owner is None:
-            raise UnknownColumnError(
+            raise UnknownKeyError(
                 f"{self.joined.first.path} has no column {name!r}.{suggest(str(name), list(columns))}"
             )
         shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)

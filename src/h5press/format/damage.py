@@ -19,6 +19,7 @@ from h5press.format.padded import row_blocks
 from h5press.format.records import read_record, record_names
 from h5press.format.schema import Column
 from h5press.format.table import Pack, Table
+from h5press.format.unpublished import Unpublished
 from h5press.storage.index import REPAIR
 from h5press.storage.remote.pages import pages
 from h5press.storage.threads import overlap, spread
@@ -84,7 +85,7 @@ def check_unless_hashed(table: Table) -> None:
     """Some packs cannot be checked block by block: padded ones, compressed ones without the record `blocks`, and those
     with filters that only h5py runs. They are read whole, once on each machine."""
     packs: Sequence[Table] = table.shards if isinstance(table, FolderPack) else [table]
-    if not table.manifest or _is_hashed(packs[0]):
+    if not table.manifest or isinstance(table, Unpublished) or _is_hashed(packs[0]):
         return
     for pack in (pack for pack in packs if not is_trusted(pack.file.identity, pack.path)):
         log.info(f"Checking all of {pack.path}, once on this machine.")

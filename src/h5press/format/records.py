@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from h5press.errors import FileError, NewerFormatError
 from h5press.format.schema import FORMAT_VERSION, RESERVED
-from h5press.storage.files import FileRef, hdf5_errors
+from h5press.storage.files import Array, FileRef, hdf5_errors
 
 VERSION_ATTRIBUTE = "h5press_format"
 
@@ -18,6 +18,18 @@ LEDGER = np.dtype([("key", "<u8"), ("stamp", "<u8"), ("fingerprint", "<u8"), ("r
 
 # HDF5 1.8 structures carry checksums, so damaged metadata is an error and not a wrong offset. h5dump 1.10 reads them.
 FILE_OPTIONS = {"libver": ("v108", "v108"), "track_order": True}
+
+
+def are_bad(ledger: Array) -> Array:
+    """A bad input has no fingerprint, so each run tries it again. Its stamp tells whether it has changed."""
+    found: Array = (ledger["fingerprint"] == 0) & (ledger["rows"] == 0)
+    return found
+
+
+def are_same_inputs(before: Array | None, after: Array) -> bool:
+    if before is None or not np.array_equal(before["fingerprint"], after["fingerprint"]):
+        return False
+    return np.array_equal(before["stamp"][is_bad := are_bad(before)], after["stamp"][is_bad])
 
 
 def to_json(value: Any) -> bytes:

@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -41,16 +42,19 @@ class Table(Readable):
         shown = ("format", "digest", "length", "created", "source", "transform", "commit", "compression", "layout")
         return {name: self.manifest[name] for name in shown}
 
+    def record(self, name: str) -> bytes | None:
+        return read_record(self.file, name) if self.manifest else None
+
     def json_record(self, name: str, default: Any = None) -> Any:
-        data = read_record(self.file, name) if self.manifest else None
+        data = self.record(name)
         return default if data is None else json.loads(data)
 
     def value_record(self, name: str) -> Any:
         """`info` or `user_attrs`."""
-        return loads(read_record(self.file, name) or b"null")
+        return loads(self.record(name) or b"null")
 
     def ledger(self) -> Array | None:
-        data = read_record(self.file, "ledger") if self.manifest else None
+        data = self.record("ledger")
         return None if data is None else np.frombuffer(data, LEDGER)
 
     @property
@@ -62,6 +66,31 @@ class Table(Readable):
         """The fingerprint of the tokenizer that made its tokens."""
         found: str | None = self.manifest.get("tokenizer") or self.manifest.get("rule", {}).get("the tokenizer")
         return found
+
+    @property
+    def leaves(self) -> list[Table]:
+        """The tables of single files or folders that it is made of."""
+        return [self]
+
+    def row_keys(self) -> list[str] | None:
+        """The key of each row's input. A key that several inputs have is numbered from its second on."""
+        ledger, keys = self.ledger(), self.json_record("keys")
+        if ledger is None or keys is None:
+            return None
+        counts = ledger["rows"]
+        return list(keys if (counts == 1).all() else chain.from_iterable(map(repeat, keys, counts.tolist())))
+
+    @property
+    def provenance(self) -> dict[str, Any]:
+        """A pack of 0.1.0 has only what its manifest says."""
+        stated = {name: self.manifest[name] for name in ("digest", "created", "source", "transform", "commit")}
+        return {
+            **stated,
+            "options": {},
+            "tokenizer": self.tokenizer,
+            "upstream": [],
+            **self.json_record("provenance", {}),
+        }
 
     @cached_property
     def classes(self) -> dict[str, list[str]]:
@@ -198,7 +227,7 @@ class Pack(Table, Direct):
         return self.array(column, "values"), self._index_range(self.file.check(), column, range(row, row + 1))[0]
 
     def column_record(self, kind: str, name: str) -> bytes | None:
-        return read_record(self.file, f"{kind}.{list(self.schema.columns).index(name)}") if self.manifest else None
+        return self.record(f"{kind}.{list(self.schema.columns).index(name)}")
 
     def decoded_shapes(self, name: str) -> Array:
         if self.schema.columns[name].type.leaf not in ENCODED_LEAVES:

@@ -23,6 +23,8 @@ from h5press.format.writing.shards import Shelf
 from h5press.format.writing.skeleton import Style
 from h5press.packing.checkpoint import Checkpoint, heads_in
 from h5press.packing.evaluate.pipeline import Pipeline
+from h5press.packing.plan.cuts import Cuts
+from h5press.packing.plan.exclusions import Exclusions
 from h5press.packing.progress import Observer, Progress
 from h5press.packing.workers.cluster import Cluster, open_cluster
 from h5press.packing.workers.context import Handle
@@ -53,7 +55,8 @@ class Live:
 @dataclass
 class Summary:
     """What a run did. `evaluated` and `reused` count rows, and `skipped` bad inputs. `source` says how
-    the source was understood."""
+    the source was understood. `filtered`, `repeats` and `excluded` count what a transform, `unique` and `exclude`
+    have dropped."""
 
     path: str
     rows: int
@@ -69,6 +72,9 @@ class Summary:
     skipped_rows: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
     source: str = ""
+    filtered: int = 0
+    repeats: int = 0
+    excluded: int = 0
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -114,6 +120,11 @@ class Job:
         self.touched = Touched(self.anchor)
         self.notes: list[str] = []
         self.understood = ""
+        self.cuts, self.exclusions = Cuts(1), Exclusions()
+        self.check_functions: dict[str, Any] = {}
+        self.only_looks = False
+        """For `status`: a dry run that evaluates and verifies nothing."""
+        self.failure_note = beside(self.local, "failed")
         self.seconds: dict[str, float] = {}
         self._warned: set[str] = set()
 

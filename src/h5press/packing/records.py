@@ -9,7 +9,7 @@ import numpy as np
 
 from h5press.dependencies.uses import Uses
 from h5press.format.folder.version import FOLDER_LAYOUT
-from h5press.format.records import to_json
+from h5press.format.records import are_same_inputs, to_json
 from h5press.format.table import Table
 from h5press.format.values import dumps
 from h5press.format.writing.metadata import new_manifest
@@ -17,6 +17,7 @@ from h5press.packing.checks.splits import splitting_of
 from h5press.packing.job import Job
 from h5press.packing.pieces import is_mixed
 from h5press.packing.plan import preparation
+from h5press.packing.provenance import as_recorded, provenance_of
 from h5press.packing.scan import Scanned
 from h5press.packing.write.readback import Verified
 from h5press.sources.objects import qualified_name
@@ -28,7 +29,12 @@ def is_unchanged(job: Job, scanned: Scanned) -> bool:
     if job.previous is None or not scanned.is_previous or job.must_be_rewritten:
         return False
     same_skips = len(scanned.covers.skipped) == len(job.previous.json_record("skipped", []))
-    return same_skips and preparation.has_same_wrapping(job)
+    ledger = scanned.covers.ledger
+    return (
+        same_skips
+        and (ledger is None or are_same_inputs(job.previous.ledger(), ledger))
+        and preparation.has_same_wrapping(job)
+    )
 
 
 def uses_of(job: Job, scanned: Scanned) -> Uses:
@@ -46,8 +52,7 @@ def is_worth_publishing(job: Job, previous: Table, manifest: dict[str, Any], led
         return True
     if ledger is None:
         return False
-    before = previous.ledger()
-    same_inputs = before is not None and np.array_equal(before["fingerprint"], ledger["fingerprint"])
+    same_inputs = are_same_inputs(previous.ledger(), ledger)
     same_uses = Uses(**previous.json_record("uses", {})).without_stamps() == uses.without_stamps()
     return not (same_inputs and same_uses) or previous.manifest["rule"] != manifest["rule"]
 
@@ -67,6 +72,18 @@ def _identities(job: Job, scanned: Scanned) -> bytes | None:
     return np.repeat(found, 1 if counts is None else counts).tobytes()
 
 
+def _rows_follow_keys(job: Job, scanned: Scanned) -> bool:
+    """A batch that changes the number of its rows gives all of them to its first input."""
+    if not job.pipeline.batch_transform or scanned.covers.counts is None:
+        return True
+    made = scanned.rows_made()
+    starts = job.cuts.starts(len(made))
+    is_lumped = (
+        (np.add.reduceat(made, starts) == made[starts]) & (made[starts] > 0) & (np.diff(starts, append=len(made)) > 1)
+    )
+    return not is_lumped.any()
+
+
 def manifest_of(job: Job, verified: Verified) -> dict[str, Any]:
     """`mixed` has, for each column that is stored in another type than some of its values had, a row of each type."""
     scanned, schema, steps = verified.scanned, verified.rows.schema, job.pipeline.user_steps
@@ -81,6 +98,9 @@ def manifest_of(job: Job, verified: Verified) -> dict[str, Any]:
         "rule": rule,
         "splitting": splitting_of(job.recipe),
         "tokenizer": rule.get("the tokenizer") or job.source.tokenizer,
+        "checks": as_recorded(job, job.recipe.checks),
+        "compared": scanned.sifted.compared,
+        "rows_follow_keys": _rows_follow_keys(job, scanned),
         "wrapping": preparation.wrapping_of(job),
         "mixed": {
             name: [(found, index if counts is None else int(counts[:index].sum())) for found, index in seen.items()]
@@ -99,10 +119,13 @@ def records_of(job: Job, scanned: Scanned, statistics: dict[str, Any], uses: Use
         "skipped": to_json([{"where": relative(row.where), "cause": relative(row.cause)} for row in covers.skipped]),
         "info": dumps(job.source.info),
         "user_attrs": dumps(preparation.user_attrs_of(job)),
+        "provenance": to_json(provenance_of(job, scanned.plan.rule.parts)),
         **job.source.records(),
     }
     if covers.ledger is not None:
         records["ledger"] = covers.ledger.tobytes()
+    if len(scanned.sifted.record):
+        records["dropped"] = scanned.sifted.record.tobytes()
     if scanned.plan.keys is not None:
         records["keys"] = to_json(scanned.plan.keys)
     if (identities := _identities(job, scanned)) is not None:

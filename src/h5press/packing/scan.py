@@ -1,7 +1,7 @@
 """Evaluates the inputs that the plan has left, and puts all rows in order."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from h5press.format.folder.version import Shard
 from h5press.format.readable import Readable, positions
 from h5press.format.runs import Runs, end_to_end, flatten
 from h5press.format.schema import Schema
+from h5press.format.streams import windows
 from h5press.packing.checkpoint import Hoard
 from h5press.packing.checks.source import shrink_refusal
 from h5press.packing.job import Job
-from h5press.packing.pieces import Coverage, Piece
+from h5press.packing.pieces import Coverage, Piece, is_mixed
 from h5press.packing.plan.planning import Plan, gaps, watching_state
+from h5press.packing.sieve import NOTHING_SIFTED, Sieve, Sifted, dropped_in
 from h5press.packing.source_rows import PartRows, SourceRows
 from h5press.packing.types import ColumnTypes
 from h5press.packing.workers.sequence import StateFoundError
@@ -33,16 +35,38 @@ class Scanned:
     types: ColumnTypes
     reused: int = 0
     is_previous: bool = False
+    new_rows: int = 0
+    """Those that are not the previous version's, before any were dropped."""
+    evaluated: int = 0
+    sifted: Sifted = field(default_factory=lambda: NOTHING_SIFTED)
 
-    def counts(self) -> dict[str, Any]:
+    def rows_made(self) -> Array:
+        """By each input, before any were dropped."""
+        return self.covers.rows_each() + np.bincount(self.sifted.inputs, minlength=len(self.covers.inputs))
+
+    def counts(self, job: Job) -> dict[str, Any]:
         listed = [{"where": found.where, "cause": found.cause} for found in self.covers.skipped]
-        evaluated = self.rows.length - self.reused
-        return {"evaluated": evaluated, "reused": self.reused, "skipped": len(listed), "skipped_rows": listed}
+        filtered = 0
+        if job.pipeline.user_steps and self.covers.counts is not None:
+            made = self.rows_made()
+            lacking = len(made) - made.sum() if job.pipeline.batch_transform and made.max() > 1 else (made == 0).sum()
+            filtered = max(0, int(lacking) - len(listed))
+        dropped = {"filtered": filtered, "repeats": self.sifted.repeats, "excluded": self.sifted.excluded}
+        return {
+            "evaluated": self.evaluated,
+            "reused": self.reused,
+            "skipped": len(listed),
+            "skipped_rows": listed,
+            **dropped,
+        }
 
 
 def scan(job: Job, plan: Plan) -> Scanned:
-    if job.pipeline.is_empty and (rows := _ready_rows(job)):
-        scanned = Scanned(plan, rows, Coverage(range(rows.length)), ColumnTypes(job.source))
+    is_sifted = bool(job.recipe.unique or job.recipe.exclude)
+    if job.pipeline.is_empty and not (plan.pieces or is_sifted) and (rows := _ready_rows(job)):
+        job.source.prepare([(0, count := rows.length)])
+        covers = Coverage(range(count), ledger=plan.survey)
+        scanned = Scanned(plan, rows, covers, ColumnTypes(job.source), new_rows=count, evaluated=count)
     else:
         with watching_state(job, plan):
             scanned = _Scan(job, plan).run()
@@ -66,6 +90,54 @@ class _Scan:
 
     def run(self) -> Scanned:
         self._evaluate(self._plan.pieces)
+        scanned, recipe = self._in_order(), self._job.recipe
+        if not (recipe.unique or recipe.exclude or (self._is_reused().any() and len(dropped_in(self._job.previous)))):
+            return scanned
+        while len(
+            (
+                sieve := Sieve(self._job, cast(Runs, scanned.rows), scanned.covers, self._plan.keys, self._is_reused())
+            ).returning
+        ):
+            self._evaluate(self._pieces_without(sieve.returning))
+            scanned = self._in_order()
+        count = scanned.rows.length
+        scanned.rows, scanned.covers, scanned.sifted = sieve.apply()
+        scanned.is_previous &= scanned.rows.length == count
+        if scanned.covers.ledger is not None and self._has_dropped_a_witness(scanned):
+            scanned.covers.ledger["fingerprint"] = 0
+        return scanned
+
+    def _has_dropped_a_witness(self, scanned: Scanned) -> bool:
+        """A row that decided its column's type. Later runs could not tell that from the rest, so they reuse nothing."""
+        for name, seen in self._types.seen.items():
+            if np.isin(list(seen.values()), scanned.sifted.inputs).any():
+                wanted, kept = (
+                    self._types.type_of(name),
+                    (scanned.rows.profile(name, rows) for rows in windows(scanned.rows.length)),
+                )
+                if is_mixed(wanted, seen) or not any(wanted in profile.seen for profile in kept):
+                    return True
+        return False
+
+    def _is_from_previous(self, piece: Piece) -> bool:
+        return piece.reused and (piece.table is None or piece.table is self._job.previous)
+
+    def _is_reused(self) -> Array:
+        found = np.zeros(sum(len(piece.covers.inputs) for piece in self._pieces()), bool)
+        for piece in filter(self._is_from_previous, self._pieces()):
+            found[positions(piece.covers.inputs)] = True
+        return found
+
+    def _pieces_without(self, inputs: Array) -> list[Piece]:
+        """Nor the others of their batches."""
+        batches, kept = self._job.cuts.of_each(self._source.length or 0), list[Piece | None]()
+        for piece in self._pieces():
+            entries = np.flatnonzero(~np.isin(batches[positions(piece.covers.inputs)], batches[inputs]))
+            is_whole = len(entries) == len(piece.covers.inputs)
+            kept += [piece] if is_whole else [piece.part(entries, piece.covers.take(entries))] if len(entries) else []
+        return list(filter(None, kept))
+
+    def _in_order(self) -> Scanned:
         pieces = sorted(self._pieces(), key=lambda piece: piece.covers.start)
         covers = _all_inputs(pieces)
         self._check_errors(len(covers.inputs))
@@ -82,7 +154,8 @@ class _Scan:
         is_in_place = rows.length == tables[0].length and np.array_equal(runs[:, 1], np.cumsum(runs[:, 2]) - runs[:, 2])
         is_previous = tables == [self._job.previous] and is_in_place
         reused = sum(piece.covers.rows for piece in pieces if piece.reused)
-        return Scanned(self._plan, rows, covers, self._types, reused, is_previous)
+        new_rows = rows.length - sum(piece.covers.rows for piece in filter(self._is_from_previous, pieces))
+        return Scanned(self._plan, rows, covers, self._types, reused, is_previous, new_rows, rows.length - reused)
 
     def _pieces(self) -> list[Piece]:
         return self._hoard.saved + self._hoard.held

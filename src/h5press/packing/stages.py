@@ -10,6 +10,7 @@ from h5press.format.streams import Stretch
 from h5press.format.table import Pack
 from h5press.packing import publish
 from h5press.packing import scan as scanning
+from h5press.packing.checks.declared import check_published
 from h5press.packing.checks.draft import Checked, check_draft
 from h5press.packing.job import Job, Summary, stage, timed
 from h5press.packing.plan.planning import Plan, make_plan
@@ -105,7 +106,7 @@ def checksum(job: Job, filled: Filled) -> Verified:
 
 @stage("check")
 def check(job: Job, verified: Verified) -> Checked | None:
-    """Runs the guards on the unpublished version."""
+    """Runs the guards and the recipe's checks on the unpublished version."""
     checked = check_draft(job, verified)
     if checked is None:
         _leave_as_it_is(job, verified.scanned, None)
@@ -123,13 +124,14 @@ def attributes(job: Job, checked: Checked | None) -> Summary:
                 else publish.publish_folder(job, checked, rows)
             )
             job.touched.save(scanned.covers.ledger)
-            job.finish(rows.length, checked.verified.digest, size, changed=checked.changed, **scanned.counts())
+            job.finish(rows.length, checked.verified.digest, size, changed=checked.changed, **scanned.counts(job))
     assert job.summary is not None
     return job.summary
 
 
 def _leave_as_it_is(job: Job, scanned: Scanned, published: Array | None) -> None:
     assert job.previous is not None
+    check_published(job, job.previous)
     publish.prune(job, has_left_files=not scanned.is_previous)
     job.touched.save(published)
-    job.finish(job.previous.length, job.previous.digest, job.previous.stored_bytes, **scanned.counts())
+    job.finish(job.previous.length, job.previous.digest, job.previous.stored_bytes, **scanned.counts(job))

@@ -3,15 +3,18 @@
 import os
 import re
 import shutil
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from h5press.errors import FileError, H5pressError, LostRaceError, OutputExistsError, RecipeError
+from h5press.errors import CancelledError, FileError, H5pressError, LostRaceError, OutputExistsError, RecipeError
 from h5press.format.folder import history
+from h5press.packing.chains import ready_to_run
 from h5press.packing.job import Job, Live
 from h5press.packing.progress import Observer
+from h5press.packing.workers.context import Handle
 from h5press.recipe import Recipe
 from h5press.sources.base import shown_path
 from h5press.storage.files import close_files_below, without_version
@@ -28,7 +31,7 @@ def open_job(
     cancelled: threading.Event | None = None,
 ) -> Iterator[Job]:
     with ExitStack() as stack:
-        job = Job(recipe.resolved(), live, observers or [], stack)
+        job = Job(ready_to_run(recipe), live, observers or [], stack)
         job.cancelled = cancelled or job.cancelled
         if isinstance(job.output, Url):
             stack.callback(_remove_if_empty, job.local.parent)
@@ -51,7 +54,24 @@ def open_job(
                 error.args = (f"{error}\n{job.aftermath()}",)
             else:
                 error.add_note(job.aftermath())
+            if job.recipe.file and not job.recipe.dry_run and not isinstance(error, CancelledError | KeyboardInterrupt):
+                with suppress(OSError):
+                    job.failure_note.write_text(str(error) or type(error).__name__, "utf-8", "backslashreplace")
             raise
+        if not job.recipe.dry_run:
+            job.failure_note.unlink(missing_ok=True)
+
+
+@contextmanager
+def open_job_to_look(recipe: Recipe) -> Iterator[Job]:
+    """It waits for no run, and writes nothing beside the output."""
+    changes = {"dry_run": True, "exists": "update", "num_workers": 0, "cluster": None}
+    with ExitStack() as stack:
+        job = Job(ready_to_run(recipe).model_copy(update=changes), None, [], stack)
+        job.only_looks, job.handle = True, Handle(Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        job.handle.open()
+        stack.callback(job.handle.close)
+        yield job
 
 
 def _has_been_overtaken(job: Job) -> bool:
@@ -86,7 +106,7 @@ def _check_output(job: Job) -> None:
     if job.is_folder and job.recipe.layout == "padded":
         raise RecipeError("The padded layout is for one file. Name a file as the output, or drop layout='padded'.")
     if job.output.suffix.lower() in (".yaml", ".yml"):
-        raise RecipeError(f"The output {shown} is named like a recipe. Pack one recipe at a time, into an .h5 file.")
+        raise RecipeError(f"The output {shown} is named like a recipe. Name an .h5 file, or a folder.")
     if job.recipe.exists == "error" and job.has_output:
         raise OutputExistsError(f"{shown} exists. Pass exists='update', 'overwrite' or 'skip'.")
     if expected and not (job.commit or "").startswith(expected.lower()):

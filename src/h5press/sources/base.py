@@ -68,6 +68,14 @@ def numbered_repeats(keys: list[str]) -> list[str]:
     return unique
 
 
+def numbered_hashes(hashes: Array) -> Array:
+    """Makes hashes unique, by adding to each repeat its number."""
+    ordered = hashes[order := np.argsort(hashes, kind="stable")]
+    unique = np.empty_like(hashes)
+    unique[order] = ordered + (np.arange(len(hashes)) - ordered.searchsorted(ordered)).astype(np.uint64)
+    return unique
+
+
 def identities_of(keys: Sequence[str]) -> Array:
     """The repeats of a key are the same thing."""
     return hash_texts([key.rpartition("\0")[0] if "\0" in key else key for key in keys])
@@ -82,6 +90,7 @@ class Inputs(NamedTuple):
     keys: list[str] | None
     facts: Array
     hashes: Array | None = None
+    are_keys_positions: bool = False
 
 
 class Reading(NamedTuple):
@@ -104,6 +113,7 @@ class Source:
     has_files = False
     is_transformed = False
     """Whether the rows will be asked for through `transformed`."""
+    has_costly_rows = False
     is_plain_data = False
     """Whether no code but h5press's own makes its rows."""
     length: int | None = None
@@ -126,6 +136,7 @@ class Source:
         self.classes: dict[str, list[str]] = {}
         self.notes: list[str] = []
         self.tokenizer: str | None = None  # the fingerprint of the one that made the source's tokens
+        self.upstream: list[dict[str, Any]] = []  # the provenance of the packs that it reads
         self.volumes: dict[str, Volume] = {}
         self.attrs: dict[str, dict[str, Any]] = {}
 

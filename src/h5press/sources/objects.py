@@ -73,7 +73,8 @@ class Indexed(Source):
         indices, keys = range(len(self.dataset)), self._keys
         if len(set(keys)) < len(keys):
             raise DataError(f"{self.location}: row_key gives the same key for several rows. Keys must be unique.")
-        return Inputs(keys, hash_texts([dumps(self.dataset.row_fingerprint(index)).hex() for index in indices]))
+        facts = hash_texts([dumps(self.dataset.row_fingerprint(index)).hex() for index in indices])
+        return Inputs(keys, facts, are_keys_positions=not hasattr(self.dataset, "row_key"))
 
     def settings(self) -> Any:
         """Its code and the functions that it holds. Its other state is what the row fingerprints are for."""

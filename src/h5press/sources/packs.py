@@ -6,23 +6,25 @@ from typing import Any
 import numpy as np
 
 from h5press.errors import FileError, RecipeError
-from h5press.format.damage import find_damage
+from h5press.format.damage import find_damage, shard_damage
 from h5press.format.decode import to_rows
+from h5press.format.folder.version import FolderPack
 from h5press.format.nested import Typed
 from h5press.format.readable import Direct, Rows
-from h5press.format.records import read_record
+from h5press.format.records import to_json
 from h5press.format.structure import Structure
 from h5press.format.table import Table
 from h5press.format.types import ENCODED_LEAVES
+from h5press.format.value_hashes import row_digests
 from h5press.recipe import suggest
-from h5press.sources.base import Source, identities_of, shown_path
+from h5press.sources.base import Inputs, Source, identities_of, numbered_hashes, numbered_repeats, shown_path
 from h5press.sources.kept import Kept, transform_keeping_bytes
 from h5press.storage.files import Array
 
 
 def row_identities(table: Table) -> Array | None:
     """A hash for each row of the key or the file that it came from. An empty record says that there was none."""
-    if table.manifest and (recorded := read_record(table.file, "identities")) is not None:
+    if (recorded := table.record("identities")) is not None:
         return np.frombuffer(recorded, "<u8") if recorded else None
     ledger = table.ledger()
     return None if ledger is None else np.repeat(identities_of(table.json_record("keys")), ledger["rows"])
@@ -35,8 +37,6 @@ class StoredRows(Source):
 
     def __init__(self, table: Table, names: Sequence[str] | None = None, rows: Array | None = None) -> None:
         super().__init__(table.path)
-        if table.manifest and (damage := find_damage(table)):
-            raise FileError(f"{shown_path(self.location)} is damaged, so it is not copied: {damage[0]}")
         for name in names or ():
             if name not in table.schema.columns:
                 known = suggest(name, list(table.schema.columns))
@@ -48,7 +48,47 @@ class StoredRows(Source):
         self.length = table.schema.length if rows is None else len(rows)
         self.info, self.user_attrs = table.value_record("info"), table.value_record("user_attrs")
         self.tokenizer, self.form = table.tokenizer, "a pack" if table.manifest else "an HDF5 table"
+        self.upstream = [table.provenance] if table.manifest else []
+        self._hashes: Array | None = None
         self.classes = {name: classes for name, classes in table.classes.items() if name in self._names}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_hashes": None}
+
+    def inputs(self) -> Inputs | None:
+        """Only the selected columns count. Rows that have no keys, and are only copied, are not worth hashing."""
+        table, keys = self._table, self._table.row_keys()
+        if not (table.manifest and (keys or self.has_costly_rows)):
+            return None
+        self._hashes = row_digests(table, self._names, range(table.length) if self._rows is None else self._rows)
+        if keys is None:
+            return Inputs(None, self._hashes, numbered_hashes(self._hashes))
+        keys = keys if self._rows is None else list(map(keys.__getitem__, self._rows.tolist()))
+        plain = [key.partition("\0")[0] for key in keys] if "\0" in "".join(keys) else keys
+        return Inputs(numbered_repeats(plain), self._hashes)
+
+    def settings(self) -> Any:
+        return self._structure.to_json(), [self._table.schema.types[name] for name in self._names]
+
+    def records(self) -> dict[str, bytes]:
+        """For `join`, which makes sure that the rows were made from the values that they are put beside."""
+        return (
+            {}
+            if self._hashes is None
+            else {"made_from": to_json(self._names), "made_from_hashes": self._hashes.tobytes()}
+        )
+
+    def prepare(self, ranges: Sequence[tuple[int, int]]) -> bool:
+        """What is about to be read is verified: of a folder pack, only the shards that have those rows."""
+        table, shards = self._table, None
+        if not (table.manifest and ranges):
+            return False
+        if isinstance(table, FolderPack) and self._rows is None and ranges != [(0, self.length)]:
+            wanted = (range(table.edges.searchsorted(a, "right") - 1, table.edges.searchsorted(b)) for a, b in ranges)
+            shards = [table.shards[number] for number in {table.runs[run, 0] for runs in wanted for run in runs}]
+        for cause in find_damage(table) if shards is None else filter(None, map(shard_damage, shards)):
+            raise FileError(f"{shown_path(self.location)} is damaged, so it is not copied: {cause}")
+        return False
 
     def identities(self) -> Array | None:
         found = row_identities(self._table)

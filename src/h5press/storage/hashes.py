@@ -64,3 +64,27 @@ class Hashes(NamedTuple):
         for at, (one, other) in enumerate(zip(found, self.values[start // self.size :][: len(found)].tolist())):
             if one != other:
                 raise DamagedBlockError(where, f"the block at byte {start + at * self.size:,} fails")
+
+
+def scrambled(numbers: NDArray[Any]) -> NDArray[Any]:
+    """Other numbers, one for one, in which each bit depends on all. Packs record them, so it must not change."""
+    mixed = numbers + np.uint64(0x9E3779B97F4A7C15)
+    for _ in range(2):
+        mixed ^= mixed >> 32
+        mixed *= np.uint64(0xD6E8FEB86659FD93)
+    result: NDArray[Any] = mixed ^ mixed >> 32
+    return result
+
+
+def lookup(known: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
+    """Where each wanted hash first is among the known ones, or -1. Zero matches nothing."""
+    if not len(known):
+        return np.full(len(wanted), -1)
+    if len(known) == len(wanted) and known.all() and np.array_equal(known, wanted):
+        return np.arange(len(known))
+    order, asked = np.argsort(known), np.argsort(wanted)  # a search in order stays in the cache
+    ordered = known[order]
+    heads = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+    found = np.empty(len(wanted), np.int64)
+    found[asked] = np.minimum.reduceat(order, heads)[np.searchsorted(ordered[heads][:-1], wanted[asked])]
+    return np.where((known[found] == wanted) & (wanted != 0), found, -1)

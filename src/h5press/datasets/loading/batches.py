@@ -76,13 +76,13 @@ class Batches:
     def only_copies(self) -> bool:
         """Whether a batch needs no decoding, and none of the user's code."""
         view = self._rows_view
-        tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.joined.tables)
+        tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.joined.leaves)
         return view.is_plain and all(
             isinstance(table, Pack)
             and (column.type.is_number or view.column(column.name).type in (STR, BYTES))
             and table.array(column, "values").layout.offset is not None
             for table in tables
-            for column in map(table.schema.columns.__getitem__, view.names)
+            for column in filter(None, map(table.schema.columns.get, view.names))
         )
 
     def collation(

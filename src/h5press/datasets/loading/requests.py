@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest
 from h5press.format.readable import Rows, positions
 from h5press.sources.seeding import find_generators, keeping_random_state, seed_everything, seed_generators
 from h5press.storage.files import Array
+from h5press.storage.hashes import scrambled
 
 _MOST_SEARCHED_FUNCTIONS = 16
 _generators: dict[int, tuple[Any, list[Any]]] = {}
@@ -30,11 +31,8 @@ class BatchRequest(NamedTuple):
 
     def fractions(self) -> Array:
         """A random number below 1 for each row, which is the same however the rows are batched or dealt."""
-        mixed = positions(self.positions).astype(np.uint64) + xxh3_64_intdigest(f"{self.seed} {self.epoch}".encode())
-        for factor in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
-            mixed *= np.uint64(factor)
-            mixed ^= mixed >> 32
-        fractions: Array = (mixed >> 11) / 2**53
+        key = np.uint64(xxh3_64_intdigest(f"{self.seed} {self.epoch}".encode()))
+        fractions: Array = (scrambled(positions(self.positions).astype(np.uint64) + key) >> 11) / 2**53
         return fractions
 
     def seeded(self, step: str, users_code: Any, work: Callable[[], Any]) -> Any:

@@ -4,9 +4,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import h5press
 from h5press.errors import FileError, RecipeError
 from h5press.format.damage import find_damage
 from h5press.format.statistics import summarise
+from h5press.format.table import Table
+from h5press.format.unpublished import Unpublished
+from h5press.packing.checks.declared import check_unpublished
+from h5press.packing.checks.overlap import rows_in_several_splits
 from h5press.packing.checks.splits import SplitGuard
 from h5press.packing.evaluate.splits import check_listed_values
 from h5press.packing.job import Job
@@ -22,6 +27,12 @@ class Checked:
     manifest: dict[str, Any]
     records: dict[str, bytes]
     changed: bool
+    table: Table
+
+    @property
+    def dataset(self) -> Any:
+        """The unpublished version, as an `HDFDataset`."""
+        return h5press.HDFDataset.of_table(self.table)
 
 
 def check_draft(job: Job, verified: Verified) -> Checked | None:
@@ -45,7 +56,26 @@ def check_draft(job: Job, verified: Verified) -> Checked | None:
     }
     check_listed_values(job.recipe, classes, None if job.pipeline.batch_transform else rows)
     _note_surprises(job, statistics)
-    return Checked(verified, manifest, records_of(job, scanned, statistics, uses), changed)
+
+    def locate(row: int) -> str:
+        return f"row {row:,}" if job.source.row_counts is not None else job.source.locate(scanned.covers.input_of(row))
+
+    split = find_column("split", list(statistics))
+    # Rows that were dealt by their whole content cannot be on two sides.
+    is_by_content = job.pipeline.splits_by_identity and scanned.plan.keys is None and not job.source.splits
+    if (
+        split
+        and len(statistics[split].get("counts", ())) > 1
+        and not (is_by_content and not job.pipeline.user_steps and not job.recipe.select)
+    ):
+        shared = rows_in_several_splits(rows, split, job.recipe)
+        statistics[split]["shared"] = len(shared)
+        if len(shared):
+            job.note(f"{len(shared):,} rows have content that is in more than one split, such as {locate(shared[0])}.")
+    records = records_of(job, scanned, statistics, uses)
+    draft = Unpublished(rows, manifest, records, str(job.output))
+    check_unpublished(job, draft, locate, scanned.new_rows)
+    return Checked(verified, manifest, records, changed, draft)
 
 
 def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:

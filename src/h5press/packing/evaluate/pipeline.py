@@ -51,7 +51,7 @@ class Task(NamedTuple):
 
     `items` holds them if the source is a stream. `trace` is a file in which to note each input before it is evaluated.
     `identities` decide the splits, if the source knows them. `device` has the batches finished in the same process,
-    and not parked for one.
+    and not parked for one. `batch_stops` are where the batches end, if their keys decide that.
     """
 
     inputs: Rows
@@ -62,6 +62,7 @@ class Task(NamedTuple):
     trace: Path | None = None
     identities: Array | None = None
     device: str | None = None
+    batch_stops: Array | None = None
 
 
 class Pipeline:
@@ -107,7 +108,7 @@ class Pipeline:
 
     @property
     def unit(self) -> int:
-        """A model's output for a row can depend on the rest of its batch, so batches are always the same inputs."""
+        """The most inputs that are evaluated together."""
         return self.recipe.batch_size if self.batch_transform else 1
 
     def seed(self, step: str, key: int) -> None:

@@ -102,9 +102,10 @@ class Evaluation:
 
     def _groups_in(self, start: int, end: int) -> Iterator[Group]:
         """Groups start small, and grow while they stay small and quick."""
-        unit = self._pipeline.unit
+        unit, stops = self._pipeline.unit, self._task.batch_stops
         while start < end:
             began, stop = time.perf_counter(), min(start + self._size, end)
+            stop = stop if stops is None else int(stops[stops.searchsorted(start, "right")])
             group, most = self._read_columns(start, stop), _MOST_COLUMN_ROWS
             if group is None:
                 group, most = self._read_usual(start, stop) or self._read_items(start, stop), _MOST_ITEMS
@@ -239,7 +240,7 @@ class Evaluation:
                 counts[index] = 0
                 skipped.append(Skipped(index, where, code.describe_error(error)))
                 if self._ledger is not None:  # so that the next run tries it again
-                    self._ledger[["stamp", "fingerprint"]][index - self._origin] = (0, 0)
+                    self._ledger["fingerprint"][index - self._origin] = 0
             pending = index + 1
         covers = self._coverage(start, pending)
         covers.skipped = skipped
@@ -260,6 +261,7 @@ class Evaluation:
         content = hash_files(paths, stamp if settled else 0, store)
         if self._finds_identities and self._identities is not None:
             self._identities[position] = content
+        self._ledger["stamp"][position] = (stamp ^ facts) * settled
         result = self._produce(index)
         is_known = bool(content) and stamp_files(paths, store)[0] == stamp
         self._ledger[position] = (key, (stamp ^ facts) * (settled and is_known), (content ^ facts) * is_known, 1)

@@ -11,22 +11,9 @@ from h5press.packing.workers.context import Handle
 from h5press.packing.workers.pool import IO_THREADS
 from h5press.sources.inputs import stamp_files
 from h5press.storage.files import Array
+from h5press.storage.hashes import lookup
 
 _MANY_FILES, _STAMP_SECONDS = 100_000, 3e-6
-
-
-def lookup(known: Array, wanted: Array) -> Array:
-    """Where each wanted hash first is among the known ones, or -1. Zero matches nothing."""
-    if not len(known):
-        return np.full(len(wanted), -1)
-    if len(known) == len(wanted) and known.all() and np.array_equal(known, wanted):
-        return np.arange(len(known))
-    order, asked = np.argsort(known), np.argsort(wanted)  # a search in order stays in the cache
-    ordered = known[order]
-    heads = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
-    found = np.empty(len(wanted), np.int64)
-    found[asked] = np.minimum.reduceat(order, heads)[np.searchsorted(ordered[heads][:-1], wanted[asked])]
-    return np.where((known[found] == wanted) & (wanted != 0), found, -1)
 
 
 def _stamps(handle: Handle, indices: Array) -> tuple[Array, Array]:

@@ -5,23 +5,26 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from h5press.dependencies.fingerprint import fingerprint
 from h5press.dependencies.uses import Journal
 from h5press.errors import DataError, FileError
 from h5press.format.folder.history import pruned
 from h5press.format.opening import open_table
+from h5press.format.records import are_bad
 from h5press.packing.checkpoint import MOST_HELD_BYTES, Checkpoint
 from h5press.packing.checks.source import shrink_refusal
 from h5press.packing.job import Job
 from h5press.packing.pieces import Piece, ranges_of
 from h5press.packing.plan import preparation
-from h5press.packing.plan.inputs import lookup
 from h5press.packing.plan.reuse import find_reusable
 from h5press.packing.plan.rule import Rule
 from h5press.packing.plan.spot_checks import first_difference
 from h5press.packing.workers.dispatch import ENDLESS, Dispatcher
 from h5press.packing.write.compaction import SMALL_SHARE
 from h5press.storage.files import Array, FileRef
+from h5press.storage.hashes import lookup
 from h5press.storage.index import Keep
 from h5press.storage.publish import prunable_versions
 
@@ -73,7 +76,7 @@ def make_plan(job: Job) -> Plan | None:
     with watching_state(job, plan):
         plan.pieces = find_reusable(job, plan.checkpoint, plan.journal, plan.survey, plan.rule)
         job.resumable = True
-        if plan.pieces and plan.survey is not None:
+        if plan.pieces and plan.survey is not None and not job.only_looks:
             _spot_check(job, plan)
     _note_pruning(job)
     if job.recipe.dry_run:
@@ -87,7 +90,7 @@ def make_plan(job: Job) -> Plan | None:
 
 def _empty_plan(job: Job) -> Plan:
     inputs, cache = job.source.inputs(), job.handle.cache
-    survey = None if inputs is None else preparation.survey_of(inputs)
+    survey, job.cuts = preparation.survey_of(job, inputs)
     # A stage that is tried again must find its own pieces, whatever the transform has done since.
     rule = cache["rule"] = cache.get("rule") or Rule(job.source, job.pipeline, job.local, job.base_folder, job.touched)
     if job.state:
@@ -139,10 +142,17 @@ def _note_pruning(job: Job) -> None:
 
 def _report(job: Job, plan: Plan) -> None:
     length, previous, removed, counts = job.source.length, job.previous, 0, job.source.row_counts
+    is_in_order = are_known_bad = False
     with suppress(FileError):
         if previous and plan.survey is not None and (before := previous.ledger()) is not None:
             is_gone = lookup(plan.survey["key"], before["key"]) < 0
             removed = int((is_gone if counts is None else before["rows"][is_gone]).sum())
+            is_in_order, current = np.array_equal(plan.survey["key"], before["key"]), job.handle.cache.get("current")
+            if is_in_order and current is not None and plan.pieces and (is_bad := are_bad(before)).any():
+                field = np.where(
+                    is_bad, before["stamp"] == current["stamp"], before["fingerprint"] == current["fingerprint"]
+                )
+                are_known_bad = bool(field.all())
     reused = sum(piece.covers.rows for piece in plan.pieces)
     left = gaps(plan.pieces, length) if length else []
     todo = sum(stop - start if counts is None else int(counts[start:stop].sum()) for start, stop in left)
@@ -154,6 +164,11 @@ def _report(job: Job, plan: Plan) -> None:
         job.note(f"{todo:,} inputs are new, changed or were bad, and {removed:,} are gone.")
     if length and (refusal := shrink_refusal(job, reused + todo)):
         job.note(f"The run may stop: {refusal}")
-    is_same = previous and not (todo or removed or job.must_be_rewritten) and preparation.has_same_wrapping(job)
+    if previous and not (todo or removed or is_in_order):
+        job.note("The rows are in another order.")
+    if previous and not preparation.has_same_wrapping(job):
+        job.note("The classes, the rows to drop, the attributes or the way of storing have changed.")
+    has_news = (todo and not are_known_bad) or not is_in_order or job.must_be_rewritten
+    is_same = previous and not has_news and preparation.has_same_wrapping(job)
     size = previous.stored_bytes if previous else 0
     job.finish(reused + todo, None, size, evaluated=todo, reused=reused, changed=not is_same, dry_run=True)

@@ -16,10 +16,12 @@ from h5press.format.records import LEDGER
 from h5press.format.values import dumps
 from h5press.packing.evaluate.pipeline import Pipeline
 from h5press.packing.job import Job, Live
+from h5press.packing.plan.cuts import Cuts
+from h5press.packing.plan.exclusions import read_exclusions
 from h5press.packing.workers.context import Context
 from h5press.recipe import is_code
 from h5press.sources import code
-from h5press.sources.base import Inputs, Reading, Source, hash_texts, shown_path
+from h5press.sources.base import Inputs, Reading, Source, hash_texts, numbered_hashes, shown_path
 from h5press.sources.objects import Frame, from_object, qualified_name
 from h5press.sources.opening import open_frame, open_path, refuse_ignored_options
 from h5press.sources.programs import from_code
@@ -74,6 +76,8 @@ def open_source(job: Job) -> None:
         raise DataError(f"`user_attrs` cannot be kept: {error}.") from None
     transform = recipe.transform if live.transform is None else live.transform
     batch_transform = recipe.batch_transform if live.batch_transform is None else live.batch_transform
+    for spec in (check for check in recipe.checks or () if isinstance(check, str) and ":" in check):
+        job.check_functions[spec] = code.load(spec, job.code_folder) if not job.only_looks else None
     pipeline = Pipeline(recipe, transform, batch_transform, job.code_folder)
     is_transformed = pipeline.transform is not None
     reading = Reading(
@@ -94,25 +98,32 @@ def open_source(job: Job) -> None:
         raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
     refuse_ignored_options(source, recipe)
     source = source.in_parts() if pipeline.is_empty and not recipe.skip_scan else source
-    source.is_transformed = is_transformed
+    source.is_transformed, source.has_costly_rows = is_transformed, reading.has_costly_rows
     if source.volumes and not pipeline.is_empty:
         source.item(0)  # which explains why it cannot
     if source.length == 0:
         raise DataError(f"{shown_path(source.location)} is empty: there is nothing to pack.")
+    job.exclusions = read_exclusions(reading, pipeline)
     job.understood = source.understood
     for note in source.notes:
         job.note(note)
     job.handle.cache["context"] = Context(source, pipeline)
 
 
-def survey_of(inputs: Inputs) -> Array:
+def survey_of(job: Job, inputs: Inputs | None) -> tuple[Array | None, Cuts]:
     """A ledger of the inputs as they are now. Until their files are looked at, stamp and fingerprint hold the facts."""
-    survey = np.ones(len(inputs.facts), LEDGER)
+    cuts = Cuts(job.pipeline.unit)
+    if inputs is None:
+        return None, cuts
+    survey, facts = np.ones(len(inputs.facts), LEDGER), inputs.facts
     survey["key"] = inputs.hashes if inputs.keys is None else hash_texts(inputs.keys)
-    survey["stamp"] = survey["fingerprint"] = (
-        survey["key"] * np.uint64(0x9E3779B97F4A7C15) + inputs.facts
-    ) | np.uint64(1)
-    return survey
+    if inputs.keys is None and (job.recipe.unique or job.recipe.exclude):  # a block that repeats keeps other rows
+        survey["key"] = numbered_hashes(survey["key"])
+    if cuts.size > 1 and inputs.keys is not None and not inputs.are_keys_positions:
+        cuts = Cuts.by_key(survey["key"], cuts.size)
+        facts = facts + cuts.company(survey["key"])
+    survey["stamp"] = survey["fingerprint"] = (survey["key"] * np.uint64(0x9E3779B97F4A7C15) + facts) | np.uint64(1)
+    return survey, cuts
 
 
 def source_name(job: Job) -> str:
@@ -149,4 +160,5 @@ def wrapping_of(job: Job) -> str:
     """A fingerprint of what the pack holds besides its rows."""
     source: Source = job.source
     options = [getattr(job.recipe, name) for name in _LAYOUT_OPTIONS] + [job.shard_size] * job.is_folder
+    options += [job.recipe.unique, job.exclusions.fingerprint] * bool(job.recipe.unique or job.recipe.exclude)
     return fingerprint([options, dumps(user_attrs_of(job)), dumps(source.info), source.classes, source.attrs])[:16]

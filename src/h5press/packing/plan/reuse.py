@@ -25,11 +25,13 @@ from h5press.packing.checks.source import check_classes, check_same_source
 from h5press.packing.checks.splits import refuse_splitting_by_content
 from h5press.packing.job import Job
 from h5press.packing.pieces import Coverage, Piece
-from h5press.packing.plan.inputs import identify, lookup
+from h5press.packing.plan.cuts import Cuts
+from h5press.packing.plan.inputs import identify
 from h5press.packing.plan.preparation import has_same_wrapping
 from h5press.packing.plan.rule import Rule
 from h5press.packing.workers.dispatch import ENDLESS
 from h5press.storage.files import Array
+from h5press.storage.hashes import lookup
 from h5press.storage.remote.buckets import Status
 from h5press.storage.remote.pages import pages
 from h5press.storage.remote.urls import Url
@@ -51,6 +53,7 @@ def find_reusable(job: Job, checkpoint: Checkpoint, journal: Journal, survey: Ar
         if survey is not None and ledgers
         else None
     )
+    job.handle.cache["current"] = current if job.recipe.dry_run else None
     if previous:
         check_same_source(job, previous, before, current)
         check_classes(job, previous)
@@ -75,7 +78,7 @@ def _without_inputs(ledger: Array, keys: list[int]) -> Array:
 
 
 def _interrupted_work(job: Job, checkpoint: Checkpoint, journal: Journal, rule: Rule, has_keys: bool) -> list[Piece]:
-    is_ours = (has_keys or job.resumable) and checkpoint.has_pieces()
+    is_ours = (has_keys or job.resumable) and not job.only_looks and checkpoint.has_pieces()
     uses = Journal(checkpoint.folder, checkpoint.rule, job.index).read() if is_ours else Uses()
     if is_ours and (reason := rule.change_since(uses) or (uses.primed and not has_keys and "the first row matters")):
         job.note(f"The work of an earlier run is not used, because {reason}.")
@@ -114,7 +117,7 @@ def _previous_work(
         and has_same_wrapping(job)
         and not job.must_be_rewritten
     )
-    for start, stop in _damaged_rows(job, previous, is_same):
+    for start, stop in () if job.only_looks else _damaged_rows(job, previous, is_same):
         ledger["fingerprint"][np.searchsorted(ends, start, "right") : np.searchsorted(ends, stop) + 1] = 0
         job.needs_repair = job.has_damaged_rows = True
     covers = Coverage(range(len(ledger)), ledger["rows"], ledger)
@@ -192,22 +195,27 @@ def _by_position(finished: list[Piece], length: int | None) -> list[Piece]:
     return pieces
 
 
-def _in_whole_batches(origins: Array, edges: Array, unit: int) -> Array:
-    """Which inputs are in a batch that was a batch before. `edges` are where the finished pieces' entries start."""
+def _in_whole_batches(origins: Array, edges: Array, cuts: Cuts) -> Array:
+    """Which inputs are in a batch that was a batch before. `edges` are where the finished pieces' entries start.
+
+    Where keys decide the cuts, those of its batch are part of an input's fingerprint.
+    """
     numbers, owners = np.arange(len(origins)), np.searchsorted(edges, origins, "right") - 1
-    heads = numbers - numbers % unit
+    starts, batches, unit = cuts.starts(len(origins)), cuts.of_each(len(origins)), cuts.size
+    heads = starts[batches]
     fits = (origins >= 0) & (origins - origins[heads] == numbers - heads) & (owners == owners[heads])
-    fits &= (origins - edges[owners]) % unit == numbers % unit
-    fits[-1] &= len(origins) % unit == 0 or origins[-1] + 1 == edges[owners[-1] + 1]
-    whole: Array = np.logical_and.reduceat(fits, numbers[::unit])
-    return whole[numbers // unit]
+    if cuts.edges is None:
+        fits &= (origins - edges[owners]) % unit == numbers % unit
+        fits[-1] &= len(origins) % unit == 0 or origins[-1] + 1 == edges[owners[-1] + 1]
+    whole: Array = np.logical_and.reduceat(fits, starts)[batches]
+    return whole
 
 
 def _by_fingerprint(job: Job, finished: list[Piece], current: Array) -> list[Piece]:
     ledgers = [piece.covers.ledger for piece in finished if piece.covers.ledger is not None]
     edges, known = np.cumsum([0, *map(len, ledgers)]), np.concatenate(ledgers)
     origins, unit = lookup(known["fingerprint"], current["fingerprint"]), job.pipeline.unit
-    inputs = np.flatnonzero(origins >= 0 if unit == 1 else _in_whole_batches(origins, edges, unit))
+    inputs = np.flatnonzero(origins >= 0 if unit == 1 else _in_whole_batches(origins, edges, job.cuts))
     owners, pieces = np.searchsorted(edges, origins[inputs], "right") - 1, []
     for places in grouped(owners):
         owner, own = owners[places[0]], inputs[places]

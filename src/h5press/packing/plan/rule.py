@@ -24,7 +24,7 @@ EVALUATION = 2
 
 _ROW_OPTIONS = """select columns key header size max_size mode depth decode sample_rate mono text_column end_token
     split split_by seed encoding chat attrs""".split()  # noqa: SIM905
-_CODE, _ARGUMENTS = "the transform's code, or a module or library that it uses", "`transform_args`"
+CODE, _ARGUMENTS = "the transform's code, or a module or library that it uses", "`transform_args`"
 _SOURCE = "the source's code, column types or decoders"
 _MOST_REMEMBERED = 64
 
@@ -82,7 +82,7 @@ class Rule:
     def _walks(self) -> dict[str, Walk]:
         steps = self._pipeline.user_steps
         arguments = [partial(print, **step.args) for step in steps]  # which has each walked under its name
-        return {_CODE: Walk([step.target for step in steps]), _ARGUMENTS: Walk(arguments)}
+        return {CODE: Walk([step.target for step in steps]), _ARGUMENTS: Walk(arguments)}
 
     def _described(self, walks: dict[str, Walk]) -> _Unloaded:
         texts = {text for walk in walks.values() for text in walk.texts}

@@ -12,6 +12,7 @@ from h5press.format.readable import positions
 from h5press.format.types import unify
 from h5press.packing.job import Job
 from h5press.packing.pieces import Group, Piece, Seen, is_mixed
+from h5press.packing.sieve import dropped_in
 from h5press.packing.workers.dispatch import ENDLESS, Dispatcher
 from h5press.packing.workers.sequence import StateFoundError
 from h5press.storage.hashes import expand
@@ -22,17 +23,19 @@ _SAMPLES = 3
 
 def first_difference(job: Job, dispatcher: Dispatcher, pieces: list[Piece]) -> str | None:
     """The input that now gives other rows, if one is found. It looks at the first row, and at others by chance."""
-    unit, chooser = job.pipeline.unit, random.SystemRandom()
+    batch_of, chooser = job.cuts.around, random.SystemRandom()
     first = min(pieces, key=lambda piece: piece.covers.input_of(0) if piece.table else ENDLESS)
-    picks = {(first.covers.input_of(0) if first.table else first.covers.start) // unit * unit: first}
+    picks = {batch_of(first.covers.input_of(0) if first.table else first.covers.start).start: first}
     for piece in chooser.choices(pieces, [len(piece.covers.inputs) for piece in pieces], k=_SAMPLES - 1):
-        picks[int(piece.covers.inputs[chooser.randrange(0, len(piece.covers.inputs), unit)])] = piece
+        picks[batch_of(int(piece.covers.inputs[chooser.randrange(len(piece.covers.inputs))])).start] = piece
     for number, (start, piece) in enumerate(picks.items()):
-        entries = slice(*np.searchsorted(positions(piece.covers.inputs), [start, start + unit]))
+        entries = slice(*np.searchsorted(positions(piece.covers.inputs), [start, batch_of(start).stop]))
         inputs = range(start, start + entries.stop - entries.start)
         fresh = _evaluate(job, dispatcher, inputs)
         if fresh is None:
             return job.source.locate(start)
+        if fresh.covers.rows > piece.covers.rows_each()[entries].sum() and _has_dropped_rows(job, piece, entries):
+            continue
         if _same(fresh.cells, _cells(piece, entries).cells, piece):
             if number == 0:
                 piece.structure = fresh.structure  # the first row decides the order of keys
@@ -42,6 +45,14 @@ def first_difference(job: Job, dispatcher: Dispatcher, pieces: list[Piece]) -> s
         if again is None or _same(fresh.cells, again.cells, piece):
             return job.source.locate(start)
     return None
+
+
+def _has_dropped_rows(job: Job, piece: Piece, entries: slice) -> bool:
+    """Those that `unique` or `exclude` has dropped are not there to compare with."""
+    ledger = piece.covers.ledger
+    return ledger is not None and bool(
+        np.isin(ledger["fingerprint"][entries], dropped_in(job.previous)["fingerprint"]).any()
+    )
 
 
 def _evaluate(job: Job, dispatcher: Dispatcher, inputs: range) -> Group | None:

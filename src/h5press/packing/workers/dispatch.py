@@ -107,7 +107,7 @@ class Dispatcher:
 
     def _tasks(self, budget: list[int], just_one: bool, is_watched: bool) -> Iterator[Task]:
         while self.todo and budget[0] > 0 and not (is_watched and (self._has_seen_state or self._sequence.state)):
-            task = self._task(self._next_inputs(-(-min(self._task_size, budget[0]) // self._unit) * self._unit))
+            task = self._task(self._next_inputs(min(self._task_size, budget[0])))
             self._strike_off(int(task.inputs[-1]) + 1)
             budget[0] -= len(task.inputs)
             self._left -= len(task.inputs)
@@ -122,9 +122,9 @@ class Dispatcher:
         """Inputs with keys may be scattered, as those of an update are."""
         ranges = []
         for start, end in self.todo:
-            ranges.append(range(start, min(end, start + count)))
+            ranges.append(range(start, min(end, self._job.cuts.around(start + count - 1).stop)))
             count -= len(ranges[-1])
-            if not count or self._survey is None:
+            if count <= 0 or self._survey is None:
                 break
         return join_inputs(ranges)
 
@@ -138,6 +138,10 @@ class Dispatcher:
         own = slice(start, stop) if isinstance(inputs, range) else inputs
         ledger, identities = (None if found is None else found[own] for found in (self._survey, self._identities))
         task = Task(inputs, ledger, self.structure, self.fixed, identities=identities)
+        if (edges := job.cuts.edges) is not None:
+            return task._replace(
+                batch_stops=edges[edges.searchsorted(start, "right") : edges.searchsorted(stop, "right")]
+            )
         if self._stream is None:
             return task
         deque(stream_items(self._stream, job.pipeline, job.source, range(self._position, start)), 0)  # done before

@@ -1,0 +1,120 @@
+"""Reads the file that `exclude` names."""
+
+import os
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_hexdigest
+
+from h5press.errors import DataError, RecipeError
+from h5press.format.cells import Cells
+from h5press.format.encode import encode
+from h5press.format.structure import Structure
+from h5press.format.types import NULL
+from h5press.format.value_hashes import digests_of
+from h5press.packing.evaluate.pipeline import Pipeline
+from h5press.packing.evaluate.tokenizing import Tokenizer
+from h5press.packing.pieces import Coverage, Group
+from h5press.recipe import Recipe
+from h5press.sources.base import Reading, Source, hash_texts, identities_of, shown_path
+from h5press.sources.inputs import Files
+from h5press.sources.media import text_encoding
+from h5press.sources.opening import open_path
+from h5press.sources.packs import StoredRows
+from h5press.sources.tables.names import find_column
+from h5press.storage.files import Array
+
+_BLOCK_ROWS, _NONE = 4096, np.zeros(0, np.uint64)
+
+
+class Exclusions(NamedTuple):
+    """Sorted hashes of keys, and of values of the `unique` column. `are_numbers` says what kind those values are."""
+
+    keys: Array = _NONE
+    values: Array = _NONE
+    are_numbers: bool = False
+
+    @property
+    def fingerprint(self) -> str:
+        return xxh3_64_hexdigest(self.keys.tobytes() + b"|" + self.values.tobytes())
+
+
+def unique_column(recipe: Recipe) -> str | None:
+    """As the evaluated rows have it, in which tokens have replaced their text."""
+    if recipe.tokenizer and recipe.unique and find_column(recipe.unique, [recipe.chat or recipe.text_column or "text"]):
+        return "input_ids" if recipe.chat else "tokens"
+    return recipe.unique
+
+
+def _opened(reading: Reading, columns: dict[str, str]) -> Source:
+    cleared = dict.fromkeys(("arrays", "select", "key", "root", "header", "classes", "split", "attrs"))
+    recipe = reading.recipe.model_copy(update={**cleared, "source": reading.recipe.exclude, "columns": columns or None})
+    return open_path(Reading(recipe, reading.scratch))
+
+
+def _names(source: Source) -> list[str]:
+    return list(getattr(source, "column_names", None) or Structure.of(source.item(0)).names)
+
+
+def _cells(source: Source, name: str, rows: range) -> Cells:
+    if found := source.columns(rows.start, rows.stop):
+        return encode(found[1][found[0].names.index(name)])
+    return encode([source.item(row)[name] for row in rows])
+
+
+def _of_keys(keys: list[str]) -> Exclusions:
+    return Exclusions(np.unique(hash_texts([key.replace("\\", "/") if "." in key else key for key in keys] + keys)))
+
+
+def read_exclusions(reading: Reading, pipeline: Pipeline) -> Exclusions:
+    recipe, path = reading.recipe, reading.recipe.exclude
+    if path is None:
+        return Exclusions()
+    if path.lower().endswith(".txt"):
+        try:
+            lines = Files().read(path).decode(text_encoding(recipe)).splitlines()
+        except UnicodeError:
+            raise DataError(
+                f"{shown_path(path)} is not {recipe.encoding} text. Save it so, or name its `encoding`."
+            ) from None
+        return _of_keys([line.strip() for line in lines if line.strip()])
+    source = _opened(reading, {})
+    names, wanted = _names(source), filter(None, (recipe.unique, unique_column(recipe)))
+    if name := next(filter(None, (find_column(given, names) for given in wanted)), None):
+        return _of_values(source, name, reading, pipeline)
+    if isinstance(source, StoredRows) or source.kind == "folder":
+        if (inputs := source.inputs()) and inputs.keys:
+            return Exclusions(np.unique(identities_of(inputs.keys)))
+    elif name := next(
+        filter(None, (find_column(given, names) for given in (recipe.key or "path", "key"))),
+        names[0] * (len(names) == 1),
+    ):
+        source = _opened(reading, {name: "text"})
+        return _of_keys([key.strip() for row in range(source.length or 0) if (key := source.item(row)[name])])
+    raise RecipeError(
+        f"`exclude` cannot match {os.path.basename(path)}, whose columns are {', '.join(names[:20])}. It needs the "
+        "column that `unique` names, or the rows' keys."
+    )
+
+
+def _of_values(source: Source, name: str, reading: Reading, pipeline: Pipeline) -> Exclusions:
+    recipe, found, are_numbers = reading.recipe, [_NONE], False
+    kind = (recipe.columns or {}).get(recipe.unique or "")
+    if kind and kind not in ("class", "classes") and not isinstance(source, StoredRows):
+        source = _opened(reading, {name: kind})
+    for start in range(0, source.length or 0, _BLOCK_ROWS):
+        rows = range(start, min(start + _BLOCK_ROWS, source.length or 0))
+        cells = _cells(source, name, rows)
+        if unique_column(recipe) != recipe.unique and not cells.type.is_number:
+            cells = _tokens(cells, rows, recipe, pipeline)
+        are_numbers |= cells.type != NULL and cells.type.is_number
+        found.append(digests_of(cells)[:, 0])
+    return Exclusions(values=np.setdiff1d(np.concatenate(found), np.zeros(1, np.uint64)), are_numbers=are_numbers)
+
+
+def _tokens(cells: Cells, rows: range, recipe: Recipe, pipeline: Pipeline) -> Cells:
+    if not isinstance(pipeline.tokenizer, Tokenizer):
+        raise RecipeError("With `chat`, `exclude` must name a pack that was made with the same tokenizer, or keys.")
+    name = recipe.text_column or "text"
+    pipeline.tokenizer(group := Group(Coverage(rows), Structure.flat([name]), {name: cells}))
+    return group.cells["tokens"]
