@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -95,6 +96,7 @@ def test_status(photos):
         return update("r.yaml", "next.h5")
 
     (photos / "cat" / "bad.png").write_text("no image")
+    time.sleep(0.05)  # until its status can be trusted
     build()
     listed = sorted(Path().rglob("*"))
     (found,) = json.loads(run("status", "r.yaml", "--json").stdout)
@@ -206,7 +208,13 @@ def test_a_few_new_nans_pass_and_a_mistyped_check_does_not():
 
 @pytest.mark.parametrize("output", ["out.h5", "out/"])
 @pytest.mark.parametrize(
-    "options", [{}, {"key": "id"}, {"key": "id", "batch_transform": dict, "batch_size": 2}, {"transform": dict}]
+    "options",
+    [
+        {},
+        {"key": "id"},
+        {"key": "id", "batch_transform": lambda batch: batch, "batch_size": 2},
+        {"transform": lambda row: row},
+    ],
 )
 def test_a_repeat_returns_when_the_first_is_deleted(output, options):
     def rebuilt(**more):
