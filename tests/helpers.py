@@ -147,11 +147,11 @@ def background(command, log, **options):
                         member.kill()
 
 
-def needs_model(name):
+def needs_model(name, file="config.json"):
     from huggingface_hub import hf_hub_download
 
     try:
-        hf_hub_download(name, "config.json")
+        hf_hub_download(name, file)
     except Exception:
         if os.environ.get("CI"):
             raise

@@ -43,7 +43,7 @@ def test_a_pack_is_copied_as_it_is_stored_unless_it_is_damaged(photos):
     subset = pack(original.select([7, 0], ["image", "label"]))
     assert subset == original.select([7, 0], ["image", "label"]) and "image: image" in repr(subset)
     flip_byte("photos.h5", LazyArray("photos.h5/image/values").layout.offset)
-    with pytest.raises(H5pressError, match="is damaged, so it is not copied"):
+    with pytest.raises(H5pressError, match=r"photos\.h5.* is damaged"):
         pack("photos.h5")
 
 

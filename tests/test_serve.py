@@ -111,7 +111,7 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
     ds = h5press.HDFDataset(served.folder / "photos.h5")
     assert (summary["digest"], ds.attrs["commit"], ds[0, "image"].shape) == (ds.digest, served.commit, (3, 8, 8))
     assert f"digest={ds.digest}" in Path("outputs").read_text()
-    assert "photos Completed: photos.h5: written; rows 12" in (served.folder / "log").read_text()
+    assert "photos Completed: photos.h5: written; source A folder of images, 2 classes; rows 12" in (served.folder / "log").read_text()
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=program("chromium"), args=["--disable-background-networking"]
@@ -135,7 +135,7 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
 def test_failures_each_have_their_own_message(served):
     for arguments, environment, status, message in (
         (["photos", "--expect-commit", "0" * 40], {}, "failed", f"is at commit {served.commit}"),
-        (["fotos"], {}, "not-found", "The server has: later, photos, slow"),
+        (["fotos"], {}, "not-found", "The server has: distinct, later, photos, slow"),
         (["photos"], {"PREFECT_API_URL": f"http://127.0.0.1:{free_port()}/api"}, "unreachable", "cannot be reached"),
     ):
         done = run("trigger", *arguments, "--json", status=1, env=os.environ | environment)
@@ -344,7 +344,7 @@ def test_the_example_chain_redoes_only_the_edited_photos(served):
         summaries = [json.loads(data) if isinstance(data := found["data"], str) else data for found in artifacts]
         return last["rows"], [summary["evaluated"] for summary in reversed(summaries)]
 
-    needs_model("facebook/dinov2-small")
+    needs_model("facebook/dinov2-small", "model.safetensors")
     count, photos = int(os.environ.get("CHAIN_PHOTOS", 200)), served.folder / "chain" / "photos"
     for number in range(count):
         save_image(photos / "ab"[number % 2] / f"{number}.png", number)
