@@ -111,7 +111,10 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
     ds = h5press.HDFDataset(served.folder / "photos.h5")
     assert (summary["digest"], ds.attrs["commit"], ds[0, "image"].shape) == (ds.digest, served.commit, (3, 8, 8))
     assert f"digest={ds.digest}" in Path("outputs").read_text()
-    assert "photos Completed: photos.h5: written; source A folder of images, 2 classes; rows 12" in (served.folder / "log").read_text()
+    assert (
+        "photos Completed: photos.h5: written; source A folder of images, 2 classes; rows 12"
+        in (served.folder / "log").read_text()
+    )
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(
             executable_path=program("chromium"), args=["--disable-background-networking"]

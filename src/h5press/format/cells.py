@@ -107,7 +107,10 @@ class Cells:
             values = self.values.reshape(self.count, math.prod(self.shapes))[rows].reshape(-1)
             return Cells(self.type, len(rows), values, self.shapes, present)
         offsets = self.offsets()
-        parts = [self.values[start:stop] for start, stop in zip(offsets[rows].tolist(), offsets[rows + 1].tolist())]
+        starts, stops = offsets[rows], offsets[rows + 1]
+        if len(rows) > 1 and (is_apart := starts[1:] != stops[:-1]).sum() < len(rows) // 2:  # neighbours go as one
+            starts, stops = starts[np.r_[True, is_apart]], stops[np.r_[is_apart, True]]
+        parts = [self.values[start:stop] for start, stop in zip(starts.tolist(), stops.tolist())]
         return Cells(self.type, len(rows), np.concatenate(parts or [self.values[:0]]), self.shapes[rows], present)
 
     @staticmethod

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from h5press.errors import DataError
 from h5press.format.cells import Cells, Profile
-from h5press.format.readable import Readable, Rows
+from h5press.format.readable import Outline, Readable, Rows
 from h5press.format.schema import Column, Schema
 from h5press.format.structure import Structure
 from h5press.format.types import ValueType
@@ -53,3 +53,9 @@ class PartRows(Readable):
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
         found = (self._handle.context().source.part_cells(self._index, name) for name in names)
         return [cells.slice(rows) if isinstance(rows, range) else cells.take(rows) for cells in found]
+
+    def outline(self, name: str, rows: Rows) -> Outline:
+        cells = self._handle.context().source.part_cells(self._index, name)
+        return Outline(cells.shapes, cells.present).part(
+            slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+        )
