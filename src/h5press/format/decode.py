@@ -15,6 +15,10 @@ from h5press.storage.threads import spread
 _THREADED_BYTES = 4096  # smaller images decode in less time than handing over the GIL takes
 
 
+def _decodes_slowly(cells: Cells) -> bool:
+    return cells.type.leaf in ENCODED_LEAVES and len(cells.values) > _THREADED_BYTES * cells.count
+
+
 def to_rows(cells: Cells) -> list[Any]:
     """Each row's value, as it went in."""
     if cells.present is not None:
@@ -43,8 +47,7 @@ def _from_blobs(cells: Cells) -> list[Any]:
             return [data.decode("utf-8", "surrogatepass") for data in cells.blobs()]
         bounds = cells.offsets().tolist()  # ASCII: positions in bytes are positions in the text
         return [text[start:stop] for start, stop in zip(bounds, bounds[1:])]
-    slow = cells.type.leaf in ENCODED_LEAVES and len(cells.values) > _THREADED_BYTES * cells.count
-    return spread(partial(from_bytes, cells.type), cells.blobs(), slow)
+    return spread(partial(from_bytes, cells.type), cells.blobs(), _decodes_slowly(cells))
 
 
 def to_block(cells: Cells) -> Any:
@@ -65,6 +68,6 @@ def to_pil(cells: Cells) -> list[Any]:
     from h5press.format.images import as_pil, kept_as_pil
 
     if cells.type.leaf == "image":
-        is_slow = len(cells.values) > _THREADED_BYTES * cells.count
+        is_slow = _decodes_slowly(cells)
         return spread(lambda data: kept_as_pil(data, cells.type.mode) if data else None, cells.blobs(), is_slow)
     return [None if image is None else as_pil(np.asarray(image)) for image in to_rows(cells)]
