@@ -13,6 +13,7 @@ import pyarrow
 from buckets import fresh, peak_memory
 from harness import Line, Race, fact, rate, remove, seconds, writing
 from workloads import generator, photo_folder
+from xxhash import xxh3_128_digest
 
 import h5press
 from h5press.api.pack import run_stages
@@ -133,6 +134,15 @@ def sifted_memory(count):
     return peak_memory() - before
 
 
+def with_bare_hashes(plain, cells):
+    """Finding repeats takes at least a hash of each cell, and a sort of those."""
+
+    def find():
+        np.unique(np.frombuffer(b"".join(map(xxh3_128_digest, cells)), "<u8")[::2], return_index=True)
+
+    return 1 / (1 / plain() + seconds(find) / len(cells))
+
+
 def repeats():
     words = np.array([f"w{number}" for number in range(50_000)])
     for case, count, length in (("1.3 KB", 200_000, 200), ("100 B", 2_000_000, 15)):
@@ -144,7 +154,11 @@ def repeats():
             name: writing(count, "texts.h5", partial(h5press.pack_to_hdf, "texts.jsonl", **options))
             for name, options in (("h5press", {"unique": "text"}), ("without it", {}))
         }
-        yield Race(f"pack texts of {case} with `unique`, 5% repeats", contenders).line("without it", 0.75)
+        cells = [line[10:-3] for line in Path("texts.jsonl").read_bytes().splitlines(keepends=True)]
+        limit = "without it, plus bare hashes and a sort, the limit"
+        contenders[limit] = partial(with_bare_hashes, contenders["without it"], cells)
+        race = Race(f"pack texts of {case} with `unique`, 5% repeats", contenders)
+        yield from (race.line("without it", 0.75), race.line(limit))
     yield fact(
         "memory added by `unique` on 100 million rows (target: 4 GB)",
         f"{fresh(sifted_memory, 100_000_000) / 1e3:.1f} GB",

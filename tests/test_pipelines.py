@@ -263,3 +263,32 @@ def test_a_dropped_row_that_decided_a_dtype_is_not_forgotten():
     for x in (0.5, 0.5, 3):
         rows[1]["x"] = x
         assert update(rows, unique="t").digest == pack(rows, "clean.h5", unique="t").digest
+
+
+def by_size(batch):
+    return {"y": np.sort(batch["x"]), "name": [f"of {x}" for x in np.sort(batch["x"])]}
+
+
+def shuffled(batch):
+    return {"y": np.random.permutation(batch["x"])}
+
+
+def noisy(batch):
+    return {"y": batch["x"] + np.random.rand(len(batch["x"]))}
+
+
+def rounded_by_place(batch):
+    return {"y": batch["x"] * (1 + 1e-6 * np.arange(len(batch["x"])))}
+
+
+@pytest.mark.parametrize("seed", [None, 1])
+@pytest.mark.parametrize("step", [by_size, shuffled, noisy, rounded_by_place])
+def test_rows_that_a_batch_transform_has_reordered_are_not_joined(step, seed):
+    table("t.csv", "id,x", enumerate(np.random.default_rng(0).permutation(200) * 10.0))
+    left = pack("t.csv", "left.h5", key="id")
+    right = pack("left.h5", "right.h5", batch_transform=step, select="x", seed=seed)
+    if step in (by_size, shuffled):
+        with pytest.raises(H5pressError, match="changed their number or order"):
+            left.join(right)
+    else:
+        np.testing.assert_allclose(left.join(right)["y"], left["x"], atol=1)

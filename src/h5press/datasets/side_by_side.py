@@ -34,7 +34,7 @@ class Keys:
                 )
             if not table.manifest.get("rows_follow_keys", True):
                 raise DataError(
-                    f"The rows of {table.path} have lost their keys: its `batch_transform` changed their number."
+                    f"The rows of {table.path} have lost their keys: its `batch_transform` changed their number or order."
                 )
             every += keys
         self._texts = (

@@ -18,7 +18,7 @@ from h5press.storage.locate import (
     Versions,
     natural_key,
     open_files,
-    refuse_weights,
+    refuse_other_than_paths,
     split_path,
     wild_part,
 )
@@ -98,7 +98,7 @@ def _volumes_in(array: LazyArray, dimensions: int, channel_axis: int | None) -> 
 
 
 def _listed(paths: Paths) -> list[StrPath | LazyArray]:
-    refuse_weights(paths)
+    refuse_other_than_paths(paths)
     return [paths] if isinstance(paths, str | os.PathLike | LazyArray) else list(paths)
 
 

@@ -83,14 +83,16 @@ def wild_part(pattern: str, match: str) -> str:
     return match.removeprefix(folder + fixed[0]).removesuffix(fixed[-1]).strip("/").replace("/", "_")
 
 
-def refuse_weights(paths: object) -> None:
+def refuse_other_than_paths(paths: object) -> None:
     if isinstance(paths, Mapping):
         raise RecipeError("Give the files as a list. They are joined as they are, and cannot be given weights.")
+    if hasattr(paths, "__getitems__"):
+        raise RecipeError(f"Give the path of the data, and not a {type(paths).__name__}.")
 
 
 def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[str]:
     """One path or several, any of which may be a glob."""
-    refuse_weights(paths)
+    refuse_other_than_paths(paths)
     paths = sorted(map(os.fspath, paths)) if isinstance(paths, set | frozenset) else paths
     given = [os.path.expanduser(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if given[1:]:

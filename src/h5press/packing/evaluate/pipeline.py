@@ -178,12 +178,9 @@ class Pipeline:
         def call(batch: Any) -> Any:
             return watched(batch, keys)
 
-        def may_repeat() -> bool:
-            self.seed("batch", keys[0])
-            return not (watch.state or watch.primed)
-
-        self.seed("batch", keys[0])
-        return self._batcher(group, call, may_repeat)
+        reseed = partial(self.seed, "batch", keys[0])
+        reseed()
+        return self._batcher(group, call, lambda: not (watch.state or watch.primed), reseed)
 
 
 @contextmanager
