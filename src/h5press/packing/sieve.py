@@ -92,13 +92,16 @@ class Sieve:
             by_key = self._excluded_inputs(keys)
             is_out |= np.r_[np.repeat(by_key, covers.rows_each()), by_key[earlier]]
         self._excluded = int(is_out.sum())
+
+        def rank(at: Array) -> Array:
+            """One that was dropped before comes after the rows that its input still has."""
+            inputs: Array = earlier[at[at >= count] - count]
+            return np.concatenate([2 * at[at < count], 2 * self._ends[inputs] - 1])
+
         if name:
             excluded = digests[0, is_out]
             digests[0, is_out] = 0
-            # One that was dropped before comes after the rows that its input still has.
-            repeats = _repeats(
-                digests, lambda at: np.r_[2 * at[at < count], 2 * self._ends[earlier[at[at >= count] - count]] - 1]
-            )
+            repeats = _repeats(digests, rank)
             digests[0, is_out] = excluded
             is_out[repeats] = True
         self.returning = np.unique(earlier[~is_out[count:]])
@@ -131,7 +134,7 @@ class Sieve:
         if keys is None:
             raise RecipeError("`exclude` lists keys, and these rows have none. Name their column with `key`.")
         if job.pipeline.batch_transform and counts.max() > 1:
-            raise RecipeError("`exclude` lists keys, which rows lose where `batch_transform` changes their number.")
+            raise RecipeError("`exclude` lists keys, which rows lose where `batch_transform` reorders or drops some.")
         found = _among(identities_of(keys), job.exclusions.keys)
         if not found.any():
             job.note(f"No key in `exclude` is among the source's, which look like {keys[0]!r}.")
