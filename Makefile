@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
 
-.PHONY: demo test lint bench constraints
+.PHONY: demo test test-integration lint bench constraints
 
 demo: $(VENV)/.ready
 	$(BIN)/python examples/digits_to_folder.py demo/digits
@@ -11,7 +11,10 @@ demo: $(VENV)/.ready
 	$(BIN)/python examples/train_classifier.py demo/digits.h5
 
 test: $(VENV)/.ready
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist worksteal -m "not integration"
+
+test-integration: $(VENV)/.ready
+	$(BIN)/pytest -n 2 --dist loadfile -m integration
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .

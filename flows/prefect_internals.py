@@ -1,4 +1,4 @@
-"""Every use of Prefect's names that its docs do not promise. tests/test_flows.py fails if one of them moves."""
+"""Every use of Prefect's names that its docs do not promise. A test fails if one of them moves."""
 
 import time
 from collections.abc import Collection

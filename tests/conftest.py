@@ -20,6 +20,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+def pytest_itemcollected(item):
+    if {"running_server", "serving", "s3_store", "browser"} & set(item.fixturenames):
+        item.add_marker("integration")
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     """Also keeps the tests away from the developer's Prefect server and cloud, and from a CI job's own outputs."""
@@ -83,6 +88,14 @@ def api(running_server, monkeypatch):
         monkeypatch.setenv(name, value)
     with httpx.Client(base_url=running_server["PREFECT_API_URL"], auth=("admin", "sesame"), timeout=60) as client:
         yield client
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=["--disable-background-networking"])
 
 
 @pytest.fixture(scope="session")

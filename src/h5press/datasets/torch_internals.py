@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private names. tests/test_torch_internals.py fails if one of them moves."""
+"""Every use of PyTorch's private names. A test fails if one of them moves."""
 
 import sys
 from functools import lru_cache

@@ -21,6 +21,8 @@ from h5press import H5pressError
 from h5press.format.writing import blocks
 from h5press.packing.write.file import fill_stretches
 
+pytestmark = pytest.mark.integration
+
 FIELD = np.random.default_rng(0).random((120, 100, 90))
 
 

@@ -12,7 +12,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import pack, run_json
+from helpers import ROOT, pack, run_json
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
@@ -23,7 +23,7 @@ from h5press.datasets.loading.lanes import LaneOrder, Lanes
 from h5press.datasets.loading.steps import Steps
 from h5press.storage.remote import pages
 
-DATA = Path(__file__).parent / "data" / "format-1"
+DATA = ROOT / "tests" / "data" / "format-1"
 
 
 def uploaded(bucket, source, name="train/", **options):

@@ -13,6 +13,8 @@ import pytest
 import yaml
 from helpers import ROOT, background, free_port, pack, program, run, run_json, wait_for_port
 
+pytestmark = pytest.mark.integration
+
 DEPLOY = ROOT / "deploy"
 
 

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from helpers import ROOT, needs_model, pack
+
+pytestmark = pytest.mark.integration
 
 
 def example(name, *arguments, launcher=()):

@@ -14,6 +14,8 @@ from torch.utils.data import DataLoader
 from h5press import H5pressError, HDFDataset, WindowDataset, mix
 from h5press.datasets.loading.grouping import Grouping
 
+pytestmark = pytest.mark.integration
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLES = {"s": "system", "u": "user", "a": "assistant"}
 

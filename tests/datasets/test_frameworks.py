@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 from helpers import pack
 
+pytestmark = pytest.mark.integration
+
 ROWS = 128
 on_one_rank_and_two = pytest.mark.parametrize("ranks", [1, 2])
 
