@@ -8,16 +8,20 @@ from pathlib import Path
 import h5press
 from h5press.cli.arguments import build_parser
 from h5press.datasets.loading.loader import Loader
+from h5press.options import GROUPS
 
 
 def options():
     yield "## Recipe options\n"
     yield "Each is a YAML key, a keyword of `pack_to_hdf` and `Recipe`,"
     yield "and, but for the schedules, a flag such as `--max-errors`."
-    yield "A flag takes a mapping as `a=1,b=2` and a list as `a,b`, or either as YAML.\n"
-    yield "| Option | Default | Meaning |\n|---|---|---|"
-    for name, field in h5press.Recipe.model_fields.items():
-        yield f"| `{name}` | {'' if field.default in (None, False) else f'`{field.default}`'} | {field.description} |"
+    yield "A flag takes a mapping as `a=1,b=2` and a list as `a,b`, or either as YAML."
+    for title, names in GROUPS.items():
+        yield f"\n### {title}\n\n| Option | Default | Meaning |\n|---|---|---|"
+        for name in names:
+            field = h5press.Recipe.model_fields[name]
+            default = "" if field.default in (None, False) else f"`{field.default}`"
+            yield f"| `{name}` | {default} | {field.description} |"
 
 
 def commands():

@@ -1,22 +1,24 @@
 """The graphs. A flow's body names its tasks and nothing else."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from prefect import Flow
-from prefect.exceptions import Abort
-from prefect.runtime import flow_run
 
 from h5press.api.verify import Verification
 from h5press.errors import CancelledError
-from h5press.flows.notifications import dataset_name, notify_failure, print_outcome
+from h5press.flows.cancelling import Stopped
+from h5press.flows.notifications import notify_failure, print_outcome, run_name, tidy_after_crash
 from h5press.flows.prefect_internals import outlive_leases
-from h5press.flows.runs import flow_job, upstream_to_build
+from h5press.flows.runs import flow_job, upstream_to_build, watched_run
 from h5press.flows.server import connected
 from h5press.format.folder.history import until_it_wins
 from h5press.packing.job import Summary
 from h5press.recipe import Recipe
 from h5press.tasks import stages
+
+_NO_RECIPE = Recipe()  # if a parameter were required, Prefect's "Quick run" would open a form
 
 
 class _SelfServingFlow[**P, R](Flow[P, R]):
@@ -26,26 +28,31 @@ class _SelfServingFlow[**P, R](Flow[P, R]):
         with connected():
             try:
                 return super().__call__(*args, **kwargs)
-            except Abort as abort:
-                raise CancelledError(str(abort)) from None
+            except Stopped as stop:
+                raise (KeyboardInterrupt if stop.is_interrupt else CancelledError)(str(stop)) from None
 
 
 def _flow[**P, R](function: Callable[P, R]) -> Flow[P, R]:
+    @wraps(function)
+    def watched(*args: P.args, **kwargs: P.kwargs) -> R:
+        with watched_run():
+            return function(*args, **kwargs)
+
     return _SelfServingFlow(
-        function,
+        watched,
         name=f"h5press-{function.__name__}",
-        flow_run_name=lambda: dataset_name(flow_run.parameters),
+        flow_run_name=run_name,
         persist_result=False,
         on_completion=[print_outcome],
         on_failure=[print_outcome, notify_failure],
-        on_crashed=[print_outcome, notify_failure],
+        on_crashed=[tidy_after_crash, print_outcome, notify_failure],
         on_cancellation=[print_outcome],
     )
 
 
 @_flow
 @until_it_wins
-def pack(recipe: Recipe) -> Summary:
+def pack(recipe: Recipe = _NO_RECIPE) -> Summary:
     """Packs a dataset into a verified HDF5 file or a folder of them, or brings that pack up to date."""
     if upstream := upstream_to_build(recipe):
         pack(upstream)
@@ -61,7 +68,7 @@ def pack(recipe: Recipe) -> Summary:
 
 
 @_flow
-def verify(recipe: Recipe) -> Verification:
+def verify(recipe: Recipe = _NO_RECIPE) -> Verification:
     """Recomputes the checksums of a recipe's output, and fails if it is damaged."""
     return stages.verify(recipe)
 

@@ -9,26 +9,35 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from prefect import get_client, runtime
 from prefect.blocks.core import Block
 from prefect.client.schemas.objects import FlowRun, State
+from prefect.logging.loggers import flow_run_logger
 
-from h5press.api.report import printable, summary_section
+from h5press.api.report import printable, summary_line
 from h5press.errors import RecipeError
+from h5press.flows.crashes import WHOLE, end_tasks
+from h5press.flows.prefect_internals import is_made_up
 from h5press.packing.job import Summary
 from h5press.recipe import Recipe, read_recipe_file
+from h5press.tasks.names import pack_name
 
 SERVED = "H5PRESS_SERVED"
 """Set in the environment of the runs that `serve` starts."""
 
 
 def dataset_name(parameters: Mapping[str, Any]) -> str:
-    """Also the run's name, in which Prefect refuses some characters. A crashed run's hooks know only its first one."""
-    given = parameters["recipe"]
+    given = parameters.get("recipe", {})
     options = given.given() if isinstance(given, Recipe) else given
     with suppress(ValueError, OSError):  # the run itself reports a recipe that cannot be read
         options = Recipe.of(options).resolved().given()
-    name = Path(options.get("output") or options.get("file") or "pack").stem
-    return "".join(c if c.isprintable() and c not in "/%&><{}" else "_" for c in name)
+    return pack_name(str(options.get("output") or options.get("file") or "pack"))
+
+
+def run_name() -> str:
+    """One that somebody has typed is kept."""
+    given = runtime.flow_run.name
+    return given if given and not is_made_up(given) else dataset_name(runtime.flow_run.parameters)
 
 
 def _block_name(given: dict[str, Any]) -> str | None:
@@ -43,14 +52,19 @@ def print_outcome(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
     if os.environ.get(SERVED):
         result = state.result(raise_on_failure=False) if state.data is not None else state.message
         if isinstance(result, Summary):
-            section = summary_section(result.to_json())
-            result = "; ".join([section.title, *map(" ".join, section.rows)])
+            result = "; ".join([summary_line(result.to_json()), *(f"note {note}" for note in result.notes)])
         when, name = time.strftime("%Y-%m-%d %H:%M:%S"), dataset_name(flow_run.parameters)
         print(printable(f"{when} {flow.name} {name} {state.name}: {result}"), file=sys.stderr, flush=True)
 
 
+def tidy_after_crash(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+    flow_run_logger(flow_run, flow).info(WHOLE)
+    with get_client(sync_client=True) as client:
+        end_tasks(client, flow_run.id)
+
+
 def notify_failure(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
-    if name := _block_name(dict(flow_run.parameters["recipe"])):
+    if name := _block_name(dict(flow_run.parameters.get("recipe", {}))):
         block: Any = Block.load(name)
         # Chat services act on <!channel> and <address|label>, and a file can be named like that.
         body = html.escape(f"{state.message}\n\nRun: {flow_run.id}", quote=False)

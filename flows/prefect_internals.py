@@ -14,6 +14,17 @@ def create_server_app(embedded: bool) -> Any:
     return create_app(ephemeral=embedded, final=True)
 
 
+def is_made_up(run_name: str) -> bool:
+    """Whether it is one of the names, an adjective and an animal, that the server gives to a run that has none."""
+    from coolname.data import config
+
+    def words(name: str) -> set[str]:
+        return set(config[name].get("words", ())).union(*map(words, config[name].get("lists", ())))
+
+    adjective, _, animal = run_name.partition("-")
+    return adjective in words("adj_any") and animal in words("subj")
+
+
 def outlive_leases(flow_names: Collection[str]) -> None:
     """Prefect ends a run whose lease a restarted server has forgotten. Ours need none: they lock their output."""
     from prefect import flow_engine

@@ -3,51 +3,43 @@
 import contextvars
 import datetime
 import logging
-import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
+from uuid import UUID
 
-import httpx
 from prefect import get_client, get_run_logger
 from prefect.client.schemas import filters
 from prefect.client.schemas.objects import FlowRun, StateType
 from prefect.context import FlowRunContext
-from prefect.exceptions import Abort, ObjectNotFound
 from prefect.states import Cancelled
 
-from h5press.errors import CancelledError
+from h5press.api.head_start import HeadStart
+from h5press.flows.cancelling import cancellable
 from h5press.flows.server import announce_run
 from h5press.packing.chains import upstream_of
 from h5press.packing.job import Job
-from h5press.packing.progress import bars
+from h5press.packing.progress import LogLines, bars
 from h5press.packing.workspace import open_job
 from h5press.recipe import Recipe
-from h5press.tasks.progress import ProgressArtifacts
 
 log = logging.getLogger("h5press")
-_POLL_SECONDS = 1.5
-_built = contextvars.ContextVar[set[str] | None]("built", default=None)
+_head_start = contextvars.ContextVar[HeadStart | None]("head start", default=None)
+_watched = contextvars.ContextVar[tuple[UUID, threading.Event] | None]("watched", default=None)
 
 
-@contextmanager
-def building_each_once() -> Iterator[None]:
-    """Within it, a recipe that several others build on is run for the first of them only."""
-    token = _built.set(set())
-    try:
-        yield
-    finally:
-        _built.reset(token)
+def carrying_on(head_start: HeadStart) -> AbstractContextManager[Any]:
+    """Within it, flows take over what has been done, and a recipe that several others build on is run once."""
+    return _head_start.set(head_start)
 
 
 def upstream_to_build(recipe: Recipe) -> Recipe | None:
-    built, upstream = _built.get(), upstream_of(recipe)
-    if built is None:
+    ahead, upstream = _head_start.get(), upstream_of(recipe)
+    if ahead is None:
         return upstream
-    is_built = upstream and upstream.file and os.path.realpath(upstream.file) in built
-    built.add(os.path.realpath(recipe.file or ""))
-    return None if is_built else upstream
+    ahead.count_as_built(recipe)
+    return None if upstream is None or ahead.is_built(upstream) else upstream
 
 
 class _RunLog(logging.Handler):
@@ -59,7 +51,8 @@ class _RunLog(logging.Handler):
 @contextmanager
 def _logging_to_run() -> Iterator[None]:
     handler, level, propagate = _RunLog(), log.level, log.propagate
-    log.addHandler(handler)
+    if not any(isinstance(known, _RunLog) for known in log.handlers):  # as in a subflow
+        log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
     try:
@@ -71,25 +64,21 @@ def _logging_to_run() -> Iterator[None]:
 
 
 @contextmanager
-def _watching_for_cancel(run: FlowRun) -> Iterator[threading.Event]:
-    """Prefect stops a cancelled run only if a runner or a worker started it."""
-    cancelled, finished = threading.Event(), threading.Event()
-
-    def watch() -> None:
-        while not finished.wait(_POLL_SECONDS):
-            with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
-                if client.read_flow_run(run.id).state_type in (StateType.CANCELLING, StateType.CANCELLED):
-                    cancelled.set()
-
-    threading.Thread(target=contextvars.copy_context().run, args=(watch,), daemon=True).start()
-    try:
+def watched_run() -> Iterator[threading.Event]:
+    """Logs to the flow run, and gives what is set when that is cancelled. A second call in one run adds nothing."""
+    run, watched = _current_run(), _watched.get()
+    if watched and watched[0] == run.id:
+        yield watched[1]
+        return
+    announce_run(str(run.id))
+    with _logging_to_run(), cancellable(run.id) as cancelled, _watched.set((run.id, cancelled)):
         yield cancelled
-    except CancelledError as error:
-        with get_client(sync_client=True) as client:
-            client.set_flow_run_state(run.id, Cancelled(message=str(error)), force=True)
-        raise Abort(str(error)) from error  # after any other exception, Prefect would make the run Failed
-    finally:
-        finished.set()
+
+
+def _current_run() -> FlowRun:
+    context = FlowRunContext.get()
+    assert context is not None and context.flow_run is not None
+    return context.flow_run
 
 
 def _drop_missed_runs(run: FlowRun) -> None:
@@ -112,14 +101,14 @@ def _drop_missed_runs(run: FlowRun) -> None:
 @contextmanager
 def flow_job(recipe: Recipe) -> Iterator[Job]:
     """Inside a flow: holds the output's lock, and gives the job that the tasks of `h5press.tasks` take."""
-    context = FlowRunContext.get()
-    assert context is not None and context.flow_run is not None
-    run = context.flow_run
-    announce_run(str(run.id))
-    _drop_missed_runs(run)
+    _drop_missed_runs(_current_run())
+    ahead = _head_start.get()
     with (
-        _logging_to_run(),
-        _watching_for_cancel(run) as cancelled,
-        open_job(recipe, None, [*bars(None), ProgressArtifacts()], cancelled) as job,
+        watched_run() as cancelled,
+        (ahead and ahead.hand_over(recipe)) or open_job(recipe, None, bars(None), cancelled) as job,
     ):
+        job.cancelled = cancelled
+        job.progress.observers.append(LogLines())
+        for note in job.notes:  # of the stages that ran ahead
+            log.info(note)
         yield job

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
@@ -117,20 +117,25 @@ def announce_run(run_id: str) -> None:
         server.tell(run_id)
 
 
+def configured_url() -> str | None:
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url
+
+
 @contextmanager
-def connected(port: int | None = None, meanwhile: Callable[[], object] = lambda: None) -> Iterator[Server | None]:
-    """Makes sure that Prefect has a server. `meanwhile` is called while one starts."""
+def connected(port: int | None = None, starting: Server | None = None) -> Iterator[Server | None]:
+    """Makes sure that Prefect has a server. `starting` is one that the caller has started already."""
     from prefect import settings
 
-    if url := settings.get_current_settings().api.url:
+    if url := configured_url():
         with logged_in(url):
             yield None
         return
     with ExitStack() as stack:
-        server = Server(port)
+        server = starting or Server(port)
         stack.callback(server.stop)
-        stack.callback(_current.reset, _current.set(server))
-        meanwhile()
+        stack.enter_context(_current.set(server))
         server.wait_until_ready()
         updates: Any = {settings.PREFECT_API_URL: f"{server.address}/api", settings.PREFECT_API_KEY: None}
         stack.enter_context(settings.temporary_settings({**updates, settings.PREFECT_API_AUTH_STRING: server.password}))

@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import suppress
 from pathlib import Path
+from uuid import UUID
 
 import httpx
 import uvicorn
@@ -16,13 +17,16 @@ from h5press.storage.locks import locked
 
 
 def _mark_crashed(port: int, run_ids: list[str]) -> None:
-    user, _, password = os.environ.get("PREFECT_SERVER_API_AUTH_STRING", "").partition(":")
-    crashed = {"state": {"type": "CRASHED", "name": "Crashed", "message": "Its process was killed."}}
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}/api", auth=(user, password), trust_env=False) as client:
+    from prefect.client.orchestration import SyncPrefectClient
+    from prefect.exceptions import ObjectNotFound
+
+    from h5press.flows.crashes import end_run
+
+    password, direct = os.environ["PREFECT_SERVER_API_AUTH_STRING"], {"trust_env": False}
+    with SyncPrefectClient(f"http://127.0.0.1:{port}/api", auth_string=password, httpx_settings=direct) as client:
         for run_id in run_ids:
-            with suppress(httpx.HTTPError):
-                if client.get(f"/flow_runs/{run_id}").json().get("state_type") in ("RUNNING", "CANCELLING"):
-                    client.post(f"/flow_runs/{run_id}/set_state", json={**crashed, "force": True})
+            with suppress(httpx.HTTPError, ObjectNotFound):
+                end_run(client, UUID(run_id))
 
 
 def main() -> None:
@@ -43,8 +47,11 @@ def main() -> None:
     server = Server(config)
 
     def watch_parent() -> None:
-        _mark_crashed(port, sys.stdin.read().split())
-        server.should_exit = True
+        try:
+            if run_ids := sys.stdin.read().split():
+                _mark_crashed(port, run_ids)
+        finally:
+            server.should_exit = True
 
     threading.Thread(target=watch_parent, daemon=True).start()
     server.run([listener])

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import filterfalse
 from pathlib import Path
@@ -45,13 +46,22 @@ def parse_schedule(text: str, timezone: str) -> Schedule:
     return schedule
 
 
+def deployment_names(files: Sequence[str]) -> list[str]:
+    """A recipe's file name, after that of its folder if another recipe has the same."""
+    paths = [Path(os.path.abspath(file)) for file in files]
+    stems = Counter(path.stem for path in paths)
+    names = [path.stem if stems[path.stem] == 1 else f"{path.parent.name}-{path.stem}" for path in paths]
+    for file, name in zip(files, names):
+        if names.count(name) > 1 or set(name) & set("/%&><"):
+            raise RecipeError(f"{file} cannot name a deployment: each needs a name of its own, without % & < or >.")
+    return names
+
+
 def deployments_of(files: Sequence[str]) -> list[RunnerDeployment]:
     """A deployment holds only the recipe's path, so each run reads the recipe afresh."""
-    deployments, names = [], dict[str, str]()
-    for file in files:
-        recipe, name = Recipe(file=file).resolved(), Path(file).stem
-        if names.setdefault(name, file) is not file or set(name) & set("/%&><"):
-            raise RecipeError(f"{file} cannot name a deployment: each needs a name of its own, without % & < or >.")
+    deployments = []
+    for file, name in zip(files, deployment_names(files)):
+        recipe = Recipe(file=file).resolved()
         for flow, when in ((graphs.pack, recipe.schedule), (graphs.verify, recipe.verify_schedule)):
             if when or flow is graphs.pack:
                 deployment: Any = flow.to_deployment(

@@ -19,7 +19,6 @@ from prefect.states import Cancelled, Cancelling
 
 from h5press.errors import H5pressError
 from h5press.flows.passwords import entrance, logged_in
-from h5press.tasks.artifacts import SUMMARY_DESCRIPTION
 
 _LOCAL_API = "http://127.0.0.1:4200/api"
 _ROUTINE = ("Finished in state", "Running hook", "Hook ")  # errors are left out too: the last line has the cause
@@ -101,7 +100,7 @@ def trigger(
             raise RunError(status, f"The run {verb}: {cause}", url)
         chosen: Any = {"flow_run_id": {"any_": [run.id]}}
         artifacts = _patiently(lambda: client.read_artifacts(artifact_filter=ArtifactFilter(**chosen)))
-        summary: Any = next((found.data for found in artifacts if found.description == SUMMARY_DESCRIPTION), "{}")
+        summary: Any = next((found.data for found in artifacts if found.type == "result"), "{}")
         return {**json.loads(summary), "status": "completed", "url": url}
 
 

@@ -1,20 +1,25 @@
 """The stages as Prefect tasks."""
 
+import logging
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
-from prefect import Task, task
+from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State
+from prefect.states import Cancelled
 
 from h5press.api import verify as verification
-from h5press.errors import FileError, is_passing
+from h5press.api.report import printable, summary_line
+from h5press.errors import CancelledError, FileError, is_passing
 from h5press.packing import stages
 from h5press.packing.job import Job, Summary
 from h5press.recipe import Recipe
 from h5press.tasks.artifacts import announce_version, link_dashboard, publish_report
 
 RETRY_DELAYS = [2.0, 15.0, 60.0]
+log = logging.getLogger("h5press")
 
 
 class Sealed[T]:
@@ -32,27 +37,46 @@ def _is_worth_retrying(_task: Any, _run: Any, state: State[Any]) -> bool:
     return isinstance(state.data, BaseException) and is_passing(state.data)
 
 
+class _Stage[**P, T](Task[P, T]):
+    """A task ends as Cancelled only by returning that state, and its caller must then stop too."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().__call__(*args, **kwargs)
+        if isinstance(result, State) and not kwargs.get("return_state"):
+            raise CancelledError
+        return result
+
+
 def _stage[**P, T](function: Callable[P, T]) -> Task[P, T]:
-    return task(
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            done = args[0].done_ahead.pop(function.__name__, None) if args and isinstance(args[0], Job) else None
+            return Sealed(done.result()) if done else function(*args, **kwargs)
+        except CancelledError, KeyboardInterrupt:
+            return Cancelled()
+
+    return _Stage(
+        run,
         task_run_name=function.__name__,
         cache_policy=NO_CACHE,
         persist_result=False,
         retries=len(RETRY_DELAYS),
         retry_delay_seconds=RETRY_DELAYS,
         retry_condition_fn=_is_worth_retrying,
-    )(function)
+    )
 
 
 @_stage
 def plan(job: Job) -> Sealed[stages.Plan]:
     """Lists the source, and finds the finished rows that can be kept."""
-    link_dashboard(job)
     return Sealed(stages.plan(job))
 
 
 @_stage
 def scan(job: Job, plan: Sealed[stages.Plan]) -> Sealed[stages.Scanned]:
     """Evaluates the other inputs, and drops what `unique` and `exclude` ask to."""
+    link_dashboard(job)
     return Sealed(stages.scan(job, plan.result))
 
 
@@ -92,6 +116,7 @@ def attributes(job: Job, checked: Sealed[stages.Checked]) -> Summary:
     summary = job.summary or stages.attributes(job, checked.result)
     if checked.result and summary.changed:
         announce_version(job, summary)
+    log.info(summary_line(summary.to_json()))
     publish_report(job, summary)
     return summary
 
@@ -101,4 +126,5 @@ def verify(recipe: Recipe) -> verification.Verification:
     result = verification.verify(str(recipe.resolved().output))
     if not result.ok:
         raise FileError(str(result))
+    log.info(printable(str(result)))
     return result

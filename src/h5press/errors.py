@@ -46,6 +46,9 @@ class WorkerLostError(H5pressError, RuntimeError):
 class CancelledError(H5pressError):
     """The run was cancelled from outside."""
 
+    def __init__(self, message: str = "The run was cancelled.") -> None:
+        super().__init__(message)
+
 
 _PASSING = {
     errno.EIO,

@@ -8,7 +8,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import yaml
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -23,6 +22,7 @@ from pydantic import (
 )
 
 from h5press.errors import RecipeError, is_bucket_url, is_url, refuse_secret_in, refuse_url
+from h5press.options import UNSET, as_form, from_text, kinds_of, parse_yaml
 from h5press.storage.cache import in_bytes
 from h5press.storage.index import Keep
 
@@ -111,15 +111,6 @@ def _option(description: str, default: Any = None, **limits: Any) -> Any:
     return Field(default, description=description, **limits)
 
 
-def _hide_defaults(schema: dict[str, Any]) -> None:
-    """The Prefect form sends back every default that it is shown, and those would override the recipe file."""
-    for position, field in enumerate(schema["properties"].values()):
-        default = field.pop("default", None)
-        field["position"] = position
-        if default not in (None, False):
-            field["description"] += f" Default: {default}."
-
-
 class Recipe(BaseModel):
     """What to pack, where to, and how."""
 
@@ -128,7 +119,7 @@ class Recipe(BaseModel):
         frozen=True,
         hide_input_in_errors=True,
         coerce_numbers_to_str=True,
-        json_schema_extra=_hide_defaults,
+        json_schema_extra=as_form,
     )
 
     file: PathText | None = _option("A YAML recipe, read when the run starts. Options given here override it.")
@@ -221,6 +212,7 @@ class Recipe(BaseModel):
     verify_schedule: str | None = _option("For `serve`: when to verify the published file, written like `schedule`.")
     timezone: str = _option("The time zone of the schedules.", "UTC")
     notify: str | None = _option("A Prefect notification block for failures, as `slack-webhook/name`.")
+    samples: bool = _option("Show a few rows in a run's report in Prefect. Turn it off for private data.", True)
     expect_commit: str | None = _option("Fail unless the recipe's checkout is at this git commit.", min_length=7)
 
     @model_validator(mode="before")
@@ -233,8 +225,11 @@ class Recipe(BaseModel):
             option = str(name).strip().lower().replace("-", "_")
             if option not in cls.model_fields:
                 raise RecipeError(f"unknown option {name!r}.{suggest(option, list(cls.model_fields))}")
-            if value is not None or cls.model_fields[option].default is None:
-                known[option] = value
+            field, is_text = cls.model_fields[option], isinstance(value, str)
+            if (is_text and value == UNSET) or (value is None and field.default is not None):
+                continue
+            is_typed_mapping = is_text and kinds_of(field.annotation) == {dict, type(None)}
+            known[option] = from_text(option, {dict}, value) if is_typed_mapping else value
         return known
 
     @field_validator("mode", mode="before")
@@ -412,39 +407,6 @@ def anchor_paths(options: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     if anchored.get("depends_on"):
         anchored["depends_on"] = list(map(anchor, anchored["depends_on"]))
     return anchored
-
-
-class _RecipeLoader(yaml.SafeLoader):
-    """Keeps `no`, `007` and `12:30` as typed (they are class names as often as not), and refuses repeated keys."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        names = [str(key.value) for key, _ in node.value]
-        if len(set(names)) < len(names):
-            raise yaml.YAMLError(f"{next(name for name in names if names.count(name) > 1)!r} is given twice")
-        return super().construct_mapping(node, deep)
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):
-            raise yaml.YAMLError("a value starts with *, which YAML takes for an alias: put it in quotes")
-        return super().compose_node(parent, index)
-
-
-_RecipeLoader.yaml_implicit_resolvers = {}
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"0|-?[1-9][0-9]*",
-    "float": r"-?(0|[1-9][0-9]*)(\.[0-9]+([eE][-+]?[0-9]+)?|[eE][-+][0-9]+)",
-}.items():
-    _RecipeLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-
-
-def parse_yaml(text: str | bytes, where: str) -> Any:
-    try:
-        return yaml.load(text, _RecipeLoader)
-    except (yaml.YAMLError, RecursionError) as error:
-        cause = " ".join(re.sub(r'in "<\w+ string>",', "at", str(error)).split())
-        raise RecipeError(f"{where} is not valid YAML: {cause}") from None
 
 
 def read_recipe_file(path: Path) -> Mapping[str, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from h5press.api.report import size_text
 from h5press.format.cell_hashes import MIX, cell_hashes, common_types
 from h5press.format.opening import open_table
 from h5press.format.table import Table
@@ -56,6 +57,9 @@ def compare(before: Table, after: Table, by_fingerprint: bool = False) -> Differ
     difference = _compare_rows(before, after, by_fingerprint)
     if before.manifest and after.manifest:
         difference.provenance = list(_provenance_changes(before.provenance, after.provenance))
+        old, new = (size_text(table.stored_bytes) for table in (before, after))
+        if difference.same and difference.provenance and old != new:
+            difference.provenance.append(f"The size went from {old} to {new}.")
     return difference
 
 

@@ -13,6 +13,8 @@ from h5press.errors import H5pressError
 from h5press.format.folder.version import FolderPack
 from h5press.format.opening import open_table
 from h5press.format.records import is_pack, record_names
+from h5press.format.roles import role_of
+from h5press.format.schema import Column
 from h5press.format.table import Table
 from h5press.format.types import ENCODED_LEAVES
 from h5press.storage.codecs import filters_of
@@ -44,6 +46,14 @@ def describe(path: StrPath) -> dict[str, Any]:
     return {"path": os.fspath(path), "bytes": table.stored_bytes, **shards, **_describe_pack(table)}
 
 
+def _length_unit(column: Column) -> str:
+    """Lengths are along the last axis."""
+    units = {"audio": "samples", "tokens": "tokens", "image": "pixels wide", "mask": "pixels wide"}
+    if column.type.leaf != "pil" and (unit := units.get(role_of(column))):
+        return unit
+    return "bytes" if not column.type.is_number else "values" + " on the last axis" * (column.type.ndim > 1)
+
+
 def _describe_pack(table: Table) -> dict[str, Any]:
     statistics, names = table.json_record("statistics", {}), record_names(table.file)
     for number, column in enumerate(table.schema.columns.values()):
@@ -58,7 +68,8 @@ def _describe_pack(table: Table) -> dict[str, Any]:
             "shape": column.shape,
             "bytes": sum(stream.nbytes for stream in column.streams.values()),
             "missing": column.missing,
-            **statistics.get(name, {}),
+            "length_unit": _length_unit(column),
+            **{fact: value for fact, value in statistics.get(name, {}).items() if fact != "examples"},
         }
         for name, column in table.schema.columns.items()
     ]
@@ -97,6 +108,7 @@ def _column_row(column: dict[str, Any]) -> list[str]:
     facts = [f"{_number(column['min'])} to {_number(column['max'])}"] if "min" in column else []
     facts += [f"{column[name]:,} {word}" for name, word in (("nans", "NaN"), ("missing", "None")) if column.get(name)]
     lengths = " / ".join(map(_number, column.get("lengths", {}).values()))
+    lengths = lengths and f"{lengths} {column['length_unit']}"
     return [column["name"], column["type"], size_text(column["bytes"]), ", ".join(facts), lengths]
 
 
@@ -195,6 +207,24 @@ def as_markdown(found: list[Section]) -> str:
     return "\n\n".join(blocks)
 
 
+def age_text(seconds: float) -> str:
+    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= pair[0]), (1, "s"))
+    return f"{int(seconds // size)} {unit}"
+
+
+def outcome_text(summary: dict[str, Any]) -> str:
+    if summary["dry_run"]:
+        return "would be written" if summary["changed"] else "unchanged"
+    if not summary["written"]:
+        return "unchanged"
+    return "written again, with the same rows" if summary["digest"] == summary["previous_digest"] else "written"
+
+
+def _size_change(summary: dict[str, Any]) -> str:
+    now, before = size_text(summary["bytes"]), summary["previous_bytes"]
+    return f"{now} (it was {size_text(before)})" if before and size_text(before) != now else now
+
+
 def summary_section(summary: dict[str, Any]) -> Section:
     """What a run did, from its summary as JSON."""
     verb = "would be " if summary["dry_run"] else ""
@@ -207,7 +237,7 @@ def summary_section(summary: dict[str, Any]) -> Section:
             "{rows:,} ({evaluated:,} {0}evaluated, {reused:,} reused, {skipped:,} skipped)".format(verb, **summary),
         ],
         ["dropped", dropped] if dropped else [],
-        *([["size", size_text(summary["bytes"])], ["digest", summary["digest"]]] if summary["digest"] else []),
+        *([["size", _size_change(summary)], ["digest", summary["digest"]]] if summary["digest"] else []),
         [
             "time",
             ", ".join(
@@ -219,5 +249,9 @@ def summary_section(summary: dict[str, Any]) -> Section:
         *(["note", note] for note in summary["notes"]),
         *_limited([["skipped", f"{row['where']}: {row['cause']}"] for row in summary["skipped_rows"]] or [[]]),
     ]
-    state = ("would be written" if verb else "written") if summary["changed"] else "unchanged"
-    return Section(f"{os.path.basename(summary['path'])}: {state}", [], [row for row in rows if row])
+    return Section(f"{os.path.basename(summary['path'])}: {outcome_text(summary)}", [], [row for row in rows if row])
+
+
+def summary_line(summary: dict[str, Any]) -> str:
+    section = summary_section({**summary, "notes": [], "skipped_rows": []})
+    return printable("; ".join([section.title, *map(" ".join, section.rows)]))

@@ -1,44 +1,18 @@
 """The command line's grammar. The flags of `pack` come from the recipe's fields."""
 
 import argparse
-import re
-import typing
 from typing import Any
 
 import h5press
-from h5press.errors import RecipeError
-from h5press.recipe import Recipe, parse_yaml
+from h5press.options import GROUPS, from_text, kinds_of
+from h5press.recipe import Recipe
 
-_POSITIONAL = ("file",)
-_FOR_SERVE = ("schedule", "verify_schedule", "timezone")
-
-
-def _kinds(annotation: Any) -> set[Any]:
-    """The outermost types that a field takes."""
-    origin = typing.get_origin(annotation)
-    if origin in (dict, list, None):
-        return {origin or annotation}
-    return {
-        kind
-        for inner in typing.get_args(annotation)[: 1 if origin is typing.Annotated else None]
-        for kind in _kinds(inner)
-    }
+_NO_FLAGS = ("file", "schedule", "verify_schedule", "timezone")
 
 
 def parse_value(name: str, text: str) -> Any:
-    """Text stays text. A mapping or a list is YAML, or the shorter `a=1,b=2` and `a,b`."""
     field = Recipe.model_fields.get(name)
-    kinds = _kinds(field.annotation) if field else set()
-    if text.lstrip().startswith(("{", "[")) and kinds & {dict, list, Any}:
-        return parse_yaml(text, f"--{name}")
-    if (dict in kinds and (list not in kinds or "=[" in text)) or (Any in kinds and "=" in text):
-        pairs = [pair.partition("=") for pair in re.split(r",(?![^\[=]*\])", text)]
-        if not all(equals for _, equals, _ in pairs):
-            raise RecipeError(f"--{name.replace('_', '-')} takes name=value pairs, as in a=1,b=2, not {text!r}.")
-        return {key.strip(): parse_yaml(value, f"--{name}") for key, _, value in pairs}
-    if list in kinds and ("," in text or str not in kinds):
-        return [item.strip() for item in text.split(",")]
-    return None if text.lower() in ("null", "none") and type(None) in kinds else text
+    return from_text(name, kinds_of(field.annotation) if field else set(), text)
 
 
 def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -54,16 +28,16 @@ def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _add_recipe_flags(parser: argparse.ArgumentParser) -> None:
-    for name, field in Recipe.model_fields.items():
-        if name not in _POSITIONAL + _FOR_SERVE:
-            is_switch = bool in _kinds(field.annotation)
+    for title, names in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for name in (name for name in names if name not in _NO_FLAGS):
+            field = Recipe.model_fields[name]
             default = f" Default: {field.default}." if field.default not in (None, False) else ""
-            how: dict[str, Any] = (
-                {"action": argparse.BooleanOptionalAction} if is_switch else {"action": "append", "metavar": "X"}
-            )
-            parser.add_argument(
-                f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, help=f"{field.description}{default}", **how
-            )
+            how: dict[str, Any] = {"action": "append", "metavar": "X"}
+            if bool in kinds_of(field.annotation):
+                how = {"action": argparse.BooleanOptionalAction}
+            flag = f"--{name.replace('_', '-')}"
+            group.add_argument(flag, default=argparse.SUPPRESS, help=f"{field.description}{default}", **how)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -83,8 +57,13 @@ def build_parser() -> argparse.ArgumentParser:
     pack = command("pack", "Pack a dataset, or bring its pack up to date.", usage=usage)
     pack.add_argument("paths", nargs="+", metavar="SOURCE", help=Recipe.model_fields["source"].description)
     _add_recipe_flags(pack)
-    command("show", "Print what is inside a pack or any HDF5 file.", "FILE").add_argument(
-        "--html", metavar="PAGE", help="Also write a page with histograms and samples."
+    show = command("show", "Print what is inside a pack or any HDF5 file.", "FILE")
+    show.add_argument("--html", metavar="PAGE", help="Also write a page with histograms and rows to look at.")
+    show.add_argument(
+        "--rows", metavar="A:B", help="Show these rows, as in 100:120. With --where, of those that match."
+    )
+    show.add_argument(
+        "--where", action="append", default=[], metavar="COLUMN=VALUE", help="Show rows that have this value or class."
     )
     command("status", "Say whether recipes' packs are up to date. It exits with 0 only if all are.").add_argument(
         "recipes", nargs="+", metavar="RECIPE.yaml"

@@ -5,41 +5,59 @@ from dataclasses import asdict
 from pathlib import Path
 
 import h5press
-from h5press.api.report import Section, as_text, describe, sections, size_text
-from h5press.cli.outcome import Outcome, UsageError
-from h5press.errors import RecipeError, refuse_url
+from h5press.api.report import Section, age_text, as_text, describe, sections, size_text
+from h5press.cli.outcome import Outcome, UsageError, stdout_for_results, wrong_usage
+from h5press.errors import refuse_url
+from h5press.format.opening import open_table
+from h5press.format.table import Table
+from h5press.storage.files import FileRef
+
+_MOST_CHARACTERS = 200
 
 
 def show(arguments: Namespace) -> Outcome:
-    report = describe(arguments.path)
+    report, table, rows = describe(arguments.path), None, None
+    if arguments.rows is not None or arguments.where:
+        from h5press.api.viewer.choosing import chosen_rows
+
+        table = open_table(FileRef.to(arguments.path))
+        with wrong_usage():
+            rows = chosen_rows(table, arguments.rows, arguments.where)
     if arguments.html:
-        from h5press.api.page import as_html, is_page
+        from h5press.api.viewer.page import as_html, is_page
 
         refuse_url(arguments.html)
         page = Path(arguments.html)
         if page.is_file() and page.stat().st_size and not is_page(page):
             raise UsageError(f"--html would overwrite {page}, which h5press did not write. Name a new page.")
-        page.write_text(as_html(arguments.path), "utf-8", "backslashreplace")
-    return Outcome(report, as_text(sections(report)))
+        page.write_text(as_html(report, table, rows), "utf-8", "backslashreplace")
+    return Outcome(report, as_text(sections(report))) if table is None or rows is None else _rows(table, rows)
 
 
-def _age_text(seconds: int) -> str:
-    size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= pair[0]), (1, "s"))
-    return f"{seconds // size} {unit}"
+def _rows(table: Table, rows: list[int]) -> Outcome:
+    from h5press.api.viewer.cards import MOST_CHARACTERS, CardMaker
+
+    cards = CardMaker(table, list(table.schema.columns)).cards(rows)
+    found = [
+        Section(f"row {card.row}", [], [[field.name, field.in_short(_MOST_CHARACTERS)] for field in card.fields])
+        for card in cards
+    ]
+    data = [
+        {"row": card.row, "cells": {f.name: f.cut(MOST_CHARACTERS) or f.note for f in card.fields}} for card in cards
+    ]
+    return Outcome(data, as_text(found) or "No row matches.")
 
 
 def status(arguments: Namespace) -> Outcome:
     from h5press.api.status import statuses
 
-    try:
+    with wrong_usage(), stdout_for_results():
         found = statuses(arguments.recipes)
-    except RecipeError as error:
-        raise UsageError(str(error)) from None
     rows = [
         [
             s.recipe,
             f"stale, {s.stale_rows:,} rows" if s.stale_rows else s.state,
-            *(["", "", ""] if s.age is None else [_age_text(s.age), f"{s.rows:,}", size_text(s.bytes or 0)]),
+            *(["", "", ""] if s.age is None else [age_text(s.age), f"{s.rows:,}", size_text(s.bytes or 0)]),
             " ".join(s.reason.split())[:300],
         ]
         for s in found

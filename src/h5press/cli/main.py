@@ -37,7 +37,7 @@ def _describe(error: BaseException) -> str:
     if isinstance(error, H5pressError):
         return str(error)
     if isinstance(error, KeyboardInterrupt):
-        text = "Interrupted."
+        text = f"Interrupted. {error}".strip()
     elif isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}." if error.filename else f"{error.strerror}."
     else:

@@ -4,13 +4,14 @@ import json
 import math
 import os
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from h5press.api.report import printable
-from h5press.errors import H5pressError
+from h5press.errors import H5pressError, RecipeError
 
 
 class UsageError(H5pressError):
@@ -48,3 +49,25 @@ def say(message: str) -> None:
     """To stderr, above any progress bar."""
     with suppress(BrokenPipeError):
         tqdm.write(_inert(message), sys.stderr)
+
+
+@contextmanager
+def stdout_for_results() -> Iterator[None]:
+    """Whatever the user's code prints, here or in a worker, goes to stderr."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(results, 1)
+        os.close(results)
+
+
+@contextmanager
+def wrong_usage() -> Iterator[None]:
+    try:
+        yield
+    except RecipeError as error:
+        raise UsageError(str(error)) from None

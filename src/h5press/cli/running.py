@@ -3,49 +3,28 @@
 import asyncio
 import logging
 import os
-import sys
+import shlex
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from importlib import import_module
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from h5press.api.head_start import HeadStart
 from h5press.api.report import Section, as_markdown, as_text, summary_section
 from h5press.cli.arguments import given_options, parse_value
-from h5press.cli.outcome import Outcome, UsageError, say
+from h5press.cli.outcome import Outcome, say, stdout_for_results, wrong_usage
 from h5press.errors import RecipeError
 from h5press.flows.passwords import entrance
-from h5press.flows.server import connected
+from h5press.flows.server import Server, configured_url, connected
 from h5press.packing.chains import chain_of
+from h5press.packing.job import Summary
 from h5press.recipe import Recipe, anchor_paths, is_recipe_file
 
 
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         say(record.getMessage())
-
-
-@contextmanager
-def _usage() -> Iterator[None]:
-    try:
-        yield
-    except RecipeError as error:
-        raise UsageError(str(error)) from None
-
-
-@contextmanager
-def _stdout_for_results() -> Iterator[None]:
-    """Whatever the user's code prints, here or in a worker, goes to stderr."""
-    sys.stdout.flush()
-    results = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(results, 1)
-        os.close(results)
 
 
 def _quiet_runs() -> None:
@@ -76,19 +55,40 @@ def _recipes_of(arguments: Namespace) -> list[Recipe]:
     return sorted(recipes, key=lambda recipe: len(chain_of(recipe)))  # which finds a mistake before a server is started
 
 
+def _pack_all(recipes: list[Recipe]) -> list[Summary]:
+    """A configured server is told of every run. One of our own is started only once there is work."""
+    with ExitStack() as stack:
+        ahead, summaries, servers = stack.enter_context(HeadStart()), list[Summary](), list[Server]()
+
+        def start_server(news: str) -> None:
+            say(news)
+            if not servers:
+                servers.append(Server(None))
+                stack.callback(servers[0].stop)
+
+        for recipe in () if configured_url() else recipes:
+            if (summary := ahead.settle(recipe, start_server)) is None:
+                start_server("Starting a Prefect server, to record the run.")
+                break
+            summaries.append(summary)
+        if left := recipes[len(summaries) :]:
+            from h5press.flows.graphs import pack as pack_flow
+            from h5press.flows.runs import carrying_on
+            from h5press.flows.triggering import server_errors
+
+            with connected(starting=next(iter(servers), None)), server_errors(), carrying_on(ahead):
+                summaries += map(pack_flow, left)
+        return summaries
+
+
 def pack(arguments: Namespace) -> Outcome:
-    with _usage():
+    with wrong_usage():
         recipes = _recipes_of(arguments)
     _quiet_runs()
     _patient_runs()
     logging.getLogger("h5press").addHandler(_Stderr(logging.WARNING))
-    with _ci_failure(), _stdout_for_results(), connected(meanwhile=lambda: import_module("h5press.flows.graphs")):
-        from h5press.flows.graphs import pack as pack_flow
-        from h5press.flows.runs import building_each_once
-        from h5press.flows.triggering import server_errors
-
-        with server_errors(), building_each_once():
-            summaries = [pack_flow(recipe).to_json() for recipe in recipes]
+    with _ci_failure(), stdout_for_results():
+        summaries = [summary.to_json() for summary in _pack_all(recipes)]
     outcomes = list(map(_finished, summaries))
     return Outcome(summaries, "\n\n".join(outcome.text for outcome in outcomes)) if outcomes[1:] else outcomes[0]
 
@@ -98,32 +98,34 @@ def serve(arguments: Namespace) -> Outcome:
     from prefect.settings import get_current_settings
 
     from h5press.flows import serving
+    from h5press.flows.overview import Overview
     from h5press.flows.triggering import server_errors
 
-    with _usage():
+    with wrong_usage():
         deployments = serving.deployments_of(arguments.recipes)
     with suppress(KeyboardInterrupt), connected(arguments.port) as server, server_errors():
         address = entrance(server.address, server.password) if server else get_current_settings().ui_url
-        names = list(dict.fromkeys(deployment.name for deployment in deployments))
-        banner = f"Serving {', '.join(names)}. The UI is at {address}\nStart a run with: h5press trigger {names[0]}"
+        names = serving.deployment_names(arguments.recipes)
+        overview = Overview(dict(zip(names, arguments.recipes)))
+        overview_address = f"{(address or '').rstrip('/')}{overview.create()}"
+        banner = f"Serving {', '.join(names)}. The UI is at {address}\nThe state of each pack is at {overview_address}"
+        banner += f"\nStart a run with: h5press trigger {shlex.quote(names[0])}"
         if server and arguments.port != 4200:
             banner = banner.replace("h5press trigger", f"PREFECT_API_URL={server.address}/api h5press trigger")
         if server and server.password_file:
-            banner += f"\nThat link logs you in for a day. The password is in {server.password_file}"
+            banner += f"\nThose links log you in for a day. The password is in {server.password_file}"
         for warning in serving.missing_sources(arguments.recipes):
             say(warning)
         serving.ensure_crash_automation()
         _quiet_runs()  # this process has set up its own log by now
-        asyncio.run(
-            serving.serve(
-                deployments, lambda: Outcome({"ui": address, "deployments": names}, banner).print(arguments.json)
-            )
-        )
+        outcome = Outcome({"ui": address, "overview": overview_address, "deployments": names}, banner)
+        with overview.kept_current():
+            asyncio.run(serving.serve(deployments, lambda: outcome.print(arguments.json)))
     return Outcome({"stopped": True}, "Stopped.")
 
 
 def trigger(arguments: Namespace) -> Outcome:
-    with _usage():
+    with wrong_usage():
         pairs = [pair.partition("=") for pair in arguments.set]
         if not all(equals for _, equals, _ in pairs):
             raise RecipeError("--set takes KEY=VALUE, as in --set size=224.")

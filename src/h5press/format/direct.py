@@ -1,6 +1,6 @@
 """Short cuts for the usual columns of a pack, where going by way of cells would cost more than the reading.
 
-Each function returns None for a column that it does not know. tests/datasets/test_fast_paths.py holds them equal to the cells.
+Each function returns None for a column that it does not know. A test holds them equal to the cells.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """What `h5press show` prints of a column, gathered while the bytes pass by for their checksums."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -83,6 +83,29 @@ def _summarise_lengths(pack: Readable, column: Column) -> dict[str, Any]:
     return {"lengths": lengths, "length_histogram": _histogram(sample.astype(np.float64))}
 
 
+def _count_values(pack: Readable, column: Column) -> tuple[Counter[Any], dict[Any, int]]:
+    """The rows of each value, and one row that has it."""
+    counts, examples = Counter[Any](), dict[Any, int]()
+    for rows in row_blocks(column):
+        counts.update(values := to_rows(pack.read([column.name], rows)[0]))
+        if len(counts) > len(examples):
+            examples |= {value: row for value, row in dict(zip(values, rows)).items() if value not in examples}
+    return counts, examples
+
+
+def _listed_examples(pack: Readable, column: Column, classes: int) -> Iterable[int]:
+    """A row for each class, in a column whose cells are lists of classes."""
+    examples: dict[int, int] = {}
+    for rows in row_blocks(column):
+        (cells,) = pack.read([column.name], rows)
+        values, places = np.unique(cells.values, return_index=True)
+        found = cells.offsets().searchsorted(places, "right") - 1 + rows.start
+        examples = dict(zip(values.tolist(), found.tolist())) | examples
+        if len(examples) >= classes:
+            break
+    return examples.values()
+
+
 def summarise(pack: Readable, column: Column, tallies: Sequence[Tally], classes: list[str] | None) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if tallies:
@@ -94,12 +117,14 @@ def summarise(pack: Readable, column: Column, tallies: Sequence[Tally], classes:
     if column.shape is None and column.missing < column.length:
         found |= _summarise_lengths(pack, column)
     is_split = column.name.strip().casefold() == "split" and column.type.leaf == "str"
-    if (classes is not None and column.shape == ()) or is_split:
-        counts: Counter[Any] = Counter()
-        for rows in row_blocks(column):
-            counts.update(to_rows(pack.read([column.name], rows)[0]))
+    if classes is not None and column.type.ndim == 1 and "int" in column.type.dtype and column.type.is_number:
+        found["examples"] = sorted(set(_listed_examples(pack, column, len(classes))))
+    elif (classes is not None and column.shape == ()) or is_split:
+        counts, examples = _count_values(pack, column)
         if classes is not None:
             found["counts"] = {name: counts[number] for number, name in enumerate(classes)}
+            found["examples"] = [examples[number] for number in range(len(classes)) if number in examples]
         elif len(counts) <= _MOST_CATEGORIES:
             found["counts"] = {str(name): count for name, count in counts.items()}
+            found["examples"] = list(examples.values())
     return found

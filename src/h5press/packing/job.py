@@ -8,6 +8,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, wraps
@@ -56,7 +57,7 @@ class Live:
 class Summary:
     """What a run did. `evaluated` and `reused` count rows, and `skipped` bad inputs. `source` says how
     the source was understood. `filtered`, `repeats` and `excluded` count what a transform, `unique` and `exclude`
-    have dropped."""
+    have dropped. `changed` says that readers get something else, and `written` that a version was published."""
 
     path: str
     rows: int
@@ -75,6 +76,8 @@ class Summary:
     filtered: int = 0
     repeats: int = 0
     excluded: int = 0
+    previous_bytes: int | None = None
+    written: bool = False
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -106,6 +109,9 @@ class Job:
         self.cancelled = threading.Event()
         self.summary: Summary | None = None
         self.previous: Table | None = None
+        self.replaced_bytes: int | None = None
+        self.done_ahead: dict[str, Future[Any]] = {}
+        """What came of the stages that ran before their flow could."""
         self.index = Index()
         """Of a folder pack, as it was when the run began."""
         self.committed: Index | None = None
@@ -225,7 +231,7 @@ class Job:
 
     def check_cancelled(self) -> None:
         if self.cancelled.is_set():
-            raise CancelledError("The run was cancelled.")
+            raise CancelledError
 
     def wait_in_queue(self) -> None:
         self.warn([f"Waiting for another run that is writing {shown_path(str(self.output))}."])
@@ -251,6 +257,7 @@ class Job:
             digest,
             bytes=size,
             previous_digest=before,
+            previous_bytes=self.replaced_bytes,
             notes=self.notes,
             source=self.understood,
             seconds=self.seconds,
@@ -286,9 +293,11 @@ class Job:
 
     def aftermath(self) -> str:
         """What a failure leaves behind."""
+        if self.summary and self.summary.written:
+            return f"The new version of {self.output.name} has been published."
         is_there = self.previous or self.index.number or (isinstance(self.output, Path) and self.has_output)
         is_new = not is_there and (isinstance(self.output, Path) or self.is_folder)
-        state = f"{self.output.name} was not written." if is_new else f"{self.output.name} is unchanged."
+        state = f"{self.output.name} {'was not written' if is_new else 'is unchanged: the old version is whole'}."
         if not self.has_checkpoint():
             return state
         how = "with --resume (resume=True), if the source is unchanged," if self.needs_resume_option else "again"

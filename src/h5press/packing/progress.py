@@ -1,8 +1,14 @@
 """Tells observers how far the running stage is."""
 
+import logging
 import sys
 import time
 from typing import Any, Protocol
+
+from tqdm import tqdm
+
+log = logging.getLogger("h5press")
+_FEWEST_SECONDS, _MOST_SECONDS, _SHARE_OF_STAGE = 3, 300, 0.05
 
 
 class Observer(Protocol):
@@ -39,9 +45,9 @@ class Bars:
 
     def update(self, stage: str, done: int, total: int | None, unit: str, seconds: float) -> None:
         if self._bar is None and seconds > 0.5:
-            from tqdm.auto import tqdm
+            from tqdm import auto
 
-            self._bar = tqdm(desc=stage, total=total, initial=done, unit=unit, unit_scale=True)
+            self._bar = auto.tqdm(desc=stage, total=total, initial=done, unit=unit, unit_scale=True)
         if self._bar is not None:
             self._bar.update(done - self._bar.n)
 
@@ -49,6 +55,27 @@ class Bars:
         bar, self._bar = self._bar, None
         if bar is not None:
             bar.close()
+
+
+def _amount(number: float, unit: str) -> str:
+    return str(tqdm.format_sizeof(number)) if unit == "B" else f"{number:,.0f}" if number >= 100 else f"{number:.3g}"
+
+
+class LogLines:
+    """A line every few seconds, and less often the longer a stage has run."""
+
+    def __init__(self) -> None:
+        self.close()
+
+    def update(self, stage: str, done: int, total: int | None, unit: str, seconds: float) -> None:
+        if seconds >= self._due:
+            self._due = seconds + min(_MOST_SECONDS, max(_FEWEST_SECONDS, seconds * _SHARE_OF_STAGE))
+            count = _amount(done, unit) + (f" of {_amount(total, unit)}" if total else "")
+            left = f", {tqdm.format_interval((total - done) * seconds / done)} left" if total and done else ""
+            log.info(f"{stage}: {count} {unit}, {_amount(done / seconds, unit)} {unit}/s{left}")
+
+    def close(self) -> None:
+        self._due: float = _FEWEST_SECONDS
 
 
 def bars(verbose: bool | int | None) -> list[Observer]:

@@ -124,7 +124,8 @@ def attributes(job: Job, checked: Checked | None) -> Summary:
                 else publish.publish_folder(job, checked, rows)
             )
             job.touched.save(scanned.covers.ledger)
-            job.finish(rows.length, checked.verified.digest, size, changed=checked.changed, **scanned.counts(job))
+            outcome = {"changed": checked.changed, "written": True, **scanned.counts(job)}
+            job.finish(rows.length, checked.verified.digest, size, **outcome)
     assert job.summary is not None
     return job.summary
 

@@ -234,7 +234,8 @@ class Evaluation:
                     self._failure = error
                     break
                 if not self._pipeline.recipe.max_errors or isinstance(error, _MismatchError):
-                    self._failure = bad_row(where, error)
+                    advice = "" if isinstance(error, _MismatchError) else "\nTo skip bad rows, set `max_errors`."
+                    self._failure = DataError(f"{bad_row(where, error)}{advice}")
                     self._failure.__cause__ = error
                     break
                 counts[index] = 0

@@ -51,6 +51,26 @@ def gaps(pieces: list[Piece], length: int | None) -> list[tuple[int, int]]:
     return [(start, stop) for start, stop in zip(starts, stops) if start < stop]
 
 
+def inputs_left(job: Job, plan: Plan) -> int | None:
+    """0 also if only those are left that were bad before. None for a stream."""
+    if job.source.length is None:
+        return None
+    left = sum(stop - start for start, stop in gaps(plan.pieces, job.source.length))
+    return 0 if left and _are_known_bad(job, plan) else left
+
+
+def _are_known_bad(job: Job, plan: Plan) -> bool:
+    """Whether the inputs are all as in the previous version, which skipped some of them."""
+    with suppress(FileError):
+        before, current = job.previous and job.previous.ledger(), job.handle.cache.get("current")
+        if before is None or current is None or plan.survey is None or not plan.pieces:
+            return False
+        if np.array_equal(plan.survey["key"], before["key"]) and (is_bad := are_bad(before)).any():
+            is_same = before["fingerprint"] == current["fingerprint"]
+            return bool(np.where(is_bad, before["stamp"] == current["stamp"], is_same).all())
+    return False
+
+
 @contextmanager
 def watching_state(job: Job, plan: Plan) -> Iterator[None]:
     """Around whatever calls the transforms."""
@@ -71,6 +91,7 @@ def make_plan(job: Job) -> Plan | None:
         return None
     if "context" not in job.handle.cache:
         preparation.open_previous(job)
+        job.replaced_bytes = _size_of_output(job)
         preparation.open_source(job)
     plan = _empty_plan(job)
     with watching_state(job, plan):
@@ -86,6 +107,12 @@ def make_plan(job: Job) -> Plan | None:
         plan.rule.forget_kept()
     plan.journal.write(plan.rule.named())
     return plan
+
+
+def _size_of_output(job: Job) -> int | None:
+    with suppress(FileError, FileNotFoundError):
+        return (job.previous or open_table(FileRef.to(str(job.output)))).stored_bytes if job.has_output else None
+    return None
 
 
 def _empty_plan(job: Job) -> Plan:
@@ -142,17 +169,12 @@ def _note_pruning(job: Job) -> None:
 
 def _report(job: Job, plan: Plan) -> None:
     length, previous, removed, counts = job.source.length, job.previous, 0, job.source.row_counts
-    is_in_order = are_known_bad = False
+    is_in_order = False
     with suppress(FileError):
         if previous and plan.survey is not None and (before := previous.ledger()) is not None:
             is_gone = lookup(plan.survey["key"], before["key"]) < 0
             removed = int((is_gone if counts is None else before["rows"][is_gone]).sum())
-            is_in_order, current = np.array_equal(plan.survey["key"], before["key"]), job.handle.cache.get("current")
-            if is_in_order and current is not None and plan.pieces and (is_bad := are_bad(before)).any():
-                field = np.where(
-                    is_bad, before["stamp"] == current["stamp"], before["fingerprint"] == current["fingerprint"]
-                )
-                are_known_bad = bool(field.all())
+            is_in_order = np.array_equal(plan.survey["key"], before["key"])
     reused = sum(piece.covers.rows for piece in plan.pieces)
     left = gaps(plan.pieces, length) if length else []
     todo = sum(stop - start if counts is None else int(counts[start:stop].sum()) for start, stop in left)
@@ -168,7 +190,7 @@ def _report(job: Job, plan: Plan) -> None:
         job.note("The rows are in another order.")
     if previous and not preparation.has_same_wrapping(job):
         job.note("The classes, the rows to drop, the attributes or the way of storing have changed.")
-    has_news = (todo and not are_known_bad) or not is_in_order or job.must_be_rewritten
+    has_news = (todo and not _are_known_bad(job, plan)) or not is_in_order or job.must_be_rewritten
     is_same = previous and not has_news and preparation.has_same_wrapping(job)
     size = previous.stored_bytes if previous else 0
     job.finish(reused + todo, None, size, evaluated=todo, reused=reused, changed=not is_same, dry_run=True)

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from h5press.errors import DataError
-from h5press.recipe import is_yolo_yaml, parse_yaml
+from h5press.options import parse_yaml
+from h5press.recipe import is_yolo_yaml
 from h5press.sources.base import shown_path
 from h5press.sources.boxes import Drawn
 from h5press.sources.formats.listed import BAD, Listed, Tree, add_splits, left_out, split_folder
