@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -22,24 +23,23 @@ from h5press.storage.files import Array
 from h5press.storage.hashes import lookup
 
 
+def _keys_of(table: Table) -> list[str]:
+    if (keys := table.row_keys()) is None:
+        raise DataError(f"{table.path} has no keys. Pack it from a folder, or name a table's column with `key`.")
+    if not table.manifest.get("rows_follow_keys", True):
+        raise DataError(
+            f"The rows of {table.path} have lost their keys: its `batch_transform` changed their number or order."
+        )
+    return keys
+
+
 class Keys:
     """Those of some stored rows, in their order."""
 
     def __init__(self, joined: Joined, rows: Rows) -> None:
-        self.path, every = joined.first.path, list[str]()
-        for table in joined.tables:
-            if (keys := table.row_keys()) is None:
-                raise DataError(
-                    f"{table.path} has no keys. Pack it from a folder, or name a table's column with `key`."
-                )
-            if not table.manifest.get("rows_follow_keys", True):
-                raise DataError(
-                    f"The rows of {table.path} have lost their keys: its `batch_transform` changed their number or order."
-                )
-            every += keys
-        self._texts = (
-            every[rows.start : rows.stop] if isinstance(rows, range) else [every[row] for row in rows.tolist()]
-        )
+        self.path = joined.first.path
+        keys = list(chain.from_iterable(map(_keys_of, joined.tables)))
+        self._texts = keys[rows.start : rows.stop] if isinstance(rows, range) else [keys[row] for row in rows.tolist()]
         self.hashes = identities_of(self._texts)
 
     def __getitem__(self, position: int) -> str:
@@ -47,20 +47,35 @@ class Keys:
 
     @cached_property
     def _sorted(self) -> tuple[Array, Array]:
-        return (order := np.argsort(self.hashes, kind="stable")), self.hashes[order]
+        order = np.argsort(self.hashes, kind="stable")
+        return order, self.hashes[order]
 
     def positions_of(self, key: str) -> list[int]:
         (order, ordered), wanted = self._sorted, identities_of([key])[0]
-        return [
-            at
-            for at in order[ordered.searchsorted(wanted) : ordered.searchsorted(wanted, "right")].tolist()
-            if self[at] == key
-        ]
+        candidates = order[ordered.searchsorted(wanted) : ordered.searchsorted(wanted, "right")]
+        return [at for at in candidates.tolist() if self[at] == key]
 
     def refuse_repeats(self) -> None:
         order, ordered = self._sorted
-        for at in order[1:][ordered[1:] == ordered[:-1]][:1]:
-            raise DataError(f"Several rows of {self.path} have the key {self[at]!r}, so they cannot be joined.")
+        repeats = order[1:][ordered[1:] == ordered[:-1]]
+        if len(repeats):
+            raise DataError(f"Several rows of {self.path} have the key {self[repeats[0]]!r}, so they cannot be joined.")
+
+    def positions_in(self, other: Keys) -> Array:
+        found = lookup(other.hashes, self.hashes)
+        lacking = np.flatnonzero(found < 0)
+        if len(lacking):
+            raise DataError(
+                f"{other.path} lacks {len(lacking):,} keys of {self.path}, such as {self[lacking[0]]!r}. "
+                "Update it, or join them the other way round."
+            )
+        return found
+
+    def require_equal(self, first: Array, second: Array, otherwise: str) -> None:
+        """Both have a hash for each key."""
+        odd = np.flatnonzero(first != second)
+        if len(odd):
+            raise DataError(f"{otherwise} in {len(odd):,} rows, such as {self[odd[0]]!r}. Update the later pack.")
 
 
 class Pairing(NamedTuple):
@@ -70,17 +85,22 @@ class Pairing(NamedTuple):
     rows: Array | None
 
 
-def _made_from(joined: Joined, rows: Array) -> tuple[list[str], Array] | None:
-    """The columns that its rows were made from, and a hash of their values."""
-    found = [
-        (table.json_record("made_from"), table.record("made_from_hashes"), table.ledger()) for table in joined.tables
-    ]
-    if any(names is None or names != found[0][0] for names, *_ in found):
+class _MadeFrom(NamedTuple):
+    """The columns that some rows were made from, and for each row a hash of their values."""
+
+    names: list[str]
+    hashes: Array
+
+
+def _made_from(joined: Joined, rows: Array) -> _MadeFrom | None:
+    names, *others = (table.json_record("made_from") for table in joined.tables)
+    if names is None or any(other != names for other in others):
         return None
-    hashes = [
-        np.repeat(np.frombuffer(record or b"", "<u8"), cast(Array, ledger)["rows"]) for _, record, ledger in found
-    ]
-    return found[0][0], np.concatenate(hashes)[rows]
+    hashes = []
+    for table in joined.tables:
+        of_inputs = np.frombuffer(table.record("made_from_hashes") or b"", "<u8")
+        hashes.append(np.repeat(of_inputs, cast(Array, table.ledger())["rows"]))
+    return _MadeFrom(names, np.concatenate(hashes)[rows])
 
 
 def _is_upstream(joined: Joined, later: Joined) -> bool:
@@ -93,41 +113,33 @@ def _is_upstream(joined: Joined, later: Joined) -> bool:
     )
 
 
+def _refuse_stale(keys: Keys, later: Joined, later_rows: Array, other: Joined, other_rows: Array) -> None:
+    """`later` may have been made from `other`, or both from one source."""
+    if (made := _made_from(later, later_rows)) is None:
+        return
+    stale = f"{later.first.path} was made from other values of {', '.join(made.names)} than {other.first.path}"
+    if set(made.names) <= other.columns.keys() and _is_upstream(other, later):
+        keys.require_equal(made.hashes, row_digests(other.rows, made.names, other_rows), f"{stale} has,")
+    elif later.first.provenance["source"] == other.first.provenance["source"]:
+        also_made = _made_from(other, other_rows)
+        if also_made and also_made.names == made.names:
+            keys.require_equal(made.hashes, also_made.hashes, f"{stale} was,")
+
+
 def pair(left: Joined, left_rows: Rows, right: Joined, right_rows: Rows, wanted: Sequence[str]) -> Pairing:
     if left.direct is None or right.direct is None or {left.structure.kind, right.structure.kind} != {"dict"}:
         raise RecipeError("join() takes packs whose rows are dicts, and not those in the padded layout.")
     ours, theirs = Keys(left, left_rows), Keys(right, right_rows)
     ours.refuse_repeats()
     theirs.refuse_repeats()
-    if len(lacking := np.flatnonzero((found := lookup(theirs.hashes, ours.hashes)) < 0)):
-        raise DataError(
-            f"{theirs.path} lacks {len(lacking):,} keys of {ours.path}, such as {ours[int(lacking[0])]!r}. "
-            "Update it, or join them the other way round."
-        )
-    own, matched = positions(left_rows), positions(right_rows)[found]
-
-    def require(first: Array, second: Array, what: str) -> None:
-        if len(odd := np.flatnonzero(first != second)):
-            raise DataError(f"{what} in {len(odd):,} rows, such as {ours[int(odd[0])]!r}. Update the later pack.")
-
-    for name in (name for name in wanted if name in left.columns):
+    own, matched = positions(left_rows), positions(right_rows)[ours.positions_in(theirs)]
+    for name in filter(left.columns.__contains__, wanted):
         differs = f"{ours.path} and {theirs.path} differ in {name!r}"
         if left.first.classes.get(name) != right.first.classes.get(name):
             raise DataError(f"{differs}: its classes are others. Leave it out of one with select().")
-        require(row_digests(left.rows, [name], own), row_digests(right.rows, [name], matched), differs)
-    sides = [(left, own, _made_from(left, own)), (right, matched, _made_from(right, matched))]
-    for (later, _, made), (other, rows, other_made) in (sides, sides[::-1]):
-        if made is None:
-            continue
-        stale = f"{later.first.path} was made from other values of {', '.join(made[0])} than {other.first.path} has,"
-        if set(made[0]) <= other.columns.keys() and _is_upstream(other, later):
-            require(made[1], row_digests(other.rows, made[0], rows), stale)
-        elif (
-            other_made
-            and other_made[0] == made[0]
-            and later.first.provenance["source"] == other.first.provenance["source"]
-        ):
-            require(made[1], other_made[1], stale.replace(" has,", " was,"))
+        ours.require_equal(row_digests(left.rows, [name], own), row_digests(right.rows, [name], matched), differs)
+    _refuse_stale(ours, left, own, right, matched)
+    _refuse_stale(ours, right, matched, left, own)
     mapping = np.zeros(left.length, np.int64)
     mapping[own] = matched
     is_alike = left.length == right.length and np.array_equal(own, matched)
@@ -145,18 +157,15 @@ class SideBySide(Table, Direct):
         super().__init__(left.first.file, left.first.manifest | changes)
         self.path, self._joined, self._mapping = left.first.path, (left, right), pairing.rows
         self._sides = cast(Direct, left.direct), cast(Direct, right.direct)
-        added = {
-            name: replace(
-                right.columns[name], length=left.length, size=right.columns[name].size * left.length // right.length
-            )
-            for name in pairing.names
-        }
+        added = {}
+        for name in pairing.names:
+            column = right.columns[name]
+            added[name] = replace(column, length=left.length, size=column.size * left.length // right.length)
         nested = left.structure
         structure = Structure("dict", (*nested.keys, *added), nested.children + (Structure(),) * len(added))
         self.schema, self._is_right = Schema(structure, left.length, left.columns | added), set(added)
-        self.classes = left.first.classes | {
-            name: found for name, found in right.first.classes.items() if name in added
-        }
+        right_classes = {name: found for name, found in right.first.classes.items() if name in added}
+        self.classes = left.first.classes | right_classes
 
     @property
     def leaves(self) -> list[Table]:
@@ -174,7 +183,11 @@ class SideBySide(Table, Direct):
         return self._sides[1], rows if self._mapping is None else self._mapping[positions(rows)]
 
     def read(self, names: Sequence[str], rows: Rows) -> list[Cells]:
-        return [side.read([name], own)[0] for name in names for side, own in [self._at(name, rows)]]
+        found = []
+        for name in names:
+            side, own = self._at(name, rows)
+            found += side.read([name], own)
+        return found
 
     def outline(self, name: str, rows: Rows) -> Outline:
         side, own = self._at(name, rows)
