@@ -35,6 +35,23 @@ class _Fetcher:
         return arrivals
 
 
+def _groups(batches: Iterator[Step], most_rows: int) -> Iterator[list[Step]]:
+    group, count, wanted = list[Step](), 0, 0  # so the first batch is a group by itself
+    for batch in batches:
+        group.append(batch)
+        count += len(batch[1])
+        if count >= wanted:
+            yield group
+            group, count, wanted = [], 0, most_rows
+    if group:
+        yield group
+
+
+def _once_here(group: list[Step], fetching: Future[Collection[Arrival]]) -> list[Step]:
+    wait_for(fetching.result())
+    return group
+
+
 def fetched_ahead(batches: Iterator[Step], fetch: Fetch, row_bytes: float, widen: Widener | None) -> Iterator[Step]:
     """The same batches, each once it is in the cache, where worker processes find it too.
 
@@ -44,20 +61,12 @@ def fetched_ahead(batches: Iterator[Step], fetch: Fetch, row_bytes: float, widen
     pending: deque[tuple[list[Step], Future[Collection[Arrival]]]] = deque()
     threads, ahead, fetcher = ThreadPoolExecutor(1, "h5press-ahead"), 0, _Fetcher(fetch, widen)
     try:
-        while True:
-            group, count = [], 0
-            for batch in batches:
-                group.append(batch)
-                if (count := count + len(batch[1])) >= most_rows or not ahead:
-                    break
-            if group:
-                pending.append((group, threads.submit(fetcher, np.concatenate([rows for _, rows in group]))))
-            if len(pending) > ahead or not group:
-                if not pending:
-                    return
-                ready, fetching = pending.popleft()
-                wait_for(fetching.result())
-                yield from ready
+        for group in _groups(batches, most_rows):
+            pending.append((group, threads.submit(fetcher, np.concatenate([rows for _, rows in group]))))
+            if len(pending) > ahead:
+                yield from _once_here(*pending.popleft())
                 ahead = _GROUPS_AHEAD
+        while pending:
+            yield from _once_here(*pending.popleft())
     finally:
         threads.shutdown(wait=False, cancel_futures=True)
