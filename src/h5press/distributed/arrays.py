@@ -77,17 +77,15 @@ class ArrayTree(Mapping[str, Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, str):
-            return ArrayTree(
-                {path: array[index] if getattr(array, "ndim", 0) else array for path, array in self.leaves.items()}
-            )
+            sliced = {path: array[index] for path, array in self.leaves.items() if getattr(array, "ndim", 0)}
+            return ArrayTree(self.leaves | sliced)
         path = index.strip("/")
         if isinstance(self.leaves.get(path), FileError):
             raise self.leaves[path]
         if path in self.leaves:
             return self.leaves[path]
-        below = {
-            key.removeprefix(f"{path}/"): array for key, array in self.leaves.items() if key.startswith(f"{path}/")
-        }
+        folder = f"{path}/"
+        below = {key.removeprefix(folder): array for key, array in self.leaves.items() if key.startswith(folder)}
         if not below:
             raise KeyError(f"there is no {index!r} among {', '.join(self.leaves)}")
         return ArrayTree(below)

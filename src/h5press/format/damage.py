@@ -71,9 +71,8 @@ def shard_damage(shard: Shard, unread: Collection[str] = ()) -> str | None:
     except FileError as error:
         return str(error).removesuffix(f" {REPAIR}")
     unread = [name for name, column in shard.schema.columns.items() if name in unread and has_large_cells(column)]
-    return next(
-        (f"The shard {shard.path} is damaged: {str(found).rstrip('.')}." for found in _file_damage(shard, unread)), None
-    )
+    damage = _file_damage(shard, unread)
+    return f"The shard {shard.path} is damaged: {str(damage[0]).rstrip('.')}." if damage else None
 
 
 def check_records(table: Table) -> None:
@@ -87,7 +86,9 @@ def check_unless_hashed(table: Table) -> None:
     packs: Sequence[Table] = table.shards if isinstance(table, FolderPack) else [table]
     if not table.manifest or isinstance(table, Unpublished) or _is_hashed(packs[0]):
         return
-    for pack in (pack for pack in packs if not is_trusted(pack.file.identity, pack.path)):
+    for pack in packs:
+        if is_trusted(pack.file.identity, pack.path):
+            continue
         log.info(f"Checking all of {pack.path}, once on this machine.")
         if damage := _file_damage(pack):
             raise FileError(f"{pack.path} is damaged: {str(damage[0]).rstrip('.')}. {REPAIR}")
@@ -97,9 +98,10 @@ def _is_hashed(table: Table) -> bool:
     if not isinstance(table, Pack):
         return False
     arrays = []
-    for column in (column for column in table.schema.columns.values() if column.size):
-        with suppress(FileError):  # which is raised again if that column is read
-            arrays.append(table.array(column, "values"))
+    for column in table.schema.columns.values():
+        if column.size:
+            with suppress(FileError):  # which is raised again if that column is read
+                arrays.append(table.array(column, "values"))
     chunked = (array for array in arrays if array.layout.offset is None)
     return all(a.layout.chunks and (found := hashes_of(a.file, a.key)) and not found.size for a in chunked)
 
@@ -129,8 +131,8 @@ def _read_for_damage(table: Table, unread: Collection[str]) -> list[Damage]:
         for number in range(-(-stream.nbytes // SEGMENT_BYTES))
     ]
     is_large = sum(c.streams[role].nbytes for c, role, number in segments if not number) > _CACHED_BYTES
-    share = overlap if table.file.is_remote else spread
-    causes = share(lambda segment: _check_segment(table, *segment, stored), segments, is_large or table.file.is_remote)
+    share, is_shared = (overlap, True) if table.file.is_remote else (spread, is_large)
+    causes = share(lambda segment: _check_segment(table, *segment, stored), segments, is_shared)
     bad = [(*segment, cause) for segment, cause in zip(segments, causes) if cause]
     unindexed = {column.name for column, role, _, _ in bad if role == "offsets"}
     return _merged(

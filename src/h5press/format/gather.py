@@ -94,9 +94,11 @@ class Gatherer:
 
     def _request(self, owners: Array, starts: Array, stops: Array, is_urgent: bool) -> set[Arrival]:
         arrivals, is_plain = set[Arrival](), stops > starts
-        for owner in self._chunked.keys() & set(owners.tolist()) if self._chunked else ():
-            arrivals |= self._chunked[owner].request(starts[own := owners == owner], stops[own], is_urgent)
-            is_plain &= ~own
+        if self._chunked:
+            for owner in self._chunked.keys() & set(owners.tolist()):
+                own = owners == owner
+                arrivals |= self._chunked[owner].request(starts[own], stops[own], is_urgent)
+                is_plain &= ~own
         return arrivals | pages.request(starts[is_plain], stops[is_plain], is_urgent)
 
     def request_index(self, located: Located) -> set[Arrival]:
@@ -104,7 +106,8 @@ class Gatherer:
         arrivals, shape_bytes = set[Arrival](), 8 * self._column.type.ndim
         for role, step, width in (("offsets", 8, 16), ("shapes", shape_bytes, shape_bytes), ("present", 1, 1)):
             if self._at[role].any():
-                starts = ((at := self._at[role].take(located.owners)) + located.local * step)[at > 0]
+                at = self._at[role].take(located.owners)
+                starts = (at + located.local * step)[at > 0]
                 arrivals |= pages.request(starts, starts + width)
         return arrivals
 
@@ -133,11 +136,8 @@ class Gatherer:
         if self._has_fixed:
             fixed = self._fixed_lengths.take(owners)
             starts, lengths = starts + located.local * fixed, lengths + fixed
-        sizes, unsigned = self._sizes.take(owners), lengths.view(np.uint64)
-        if (
-            unsigned.max() > self._longest
-            or (np.maximum(starts.view(np.uint64), (starts + lengths).view(np.uint64)) > sizes).any()
-        ):
+        furthest = np.maximum(starts.view(np.uint64), (starts + lengths).view(np.uint64))  # negative ones are huge
+        if lengths.view(np.uint64).max() > self._longest or (furthest > self._sizes.take(owners)).any():
             return None
         return self._at["values"].take(owners) + starts * self._itemsize, lengths
 

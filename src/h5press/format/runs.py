@@ -23,6 +23,7 @@ from h5press.storage.threads import overlap, spread
 
 _LOOKUP_BITS = 18
 _LONG_RUN = 64  # shorter ones are quicker to gather than to read one by one
+_THREADED_BYTES = 12 << 10  # from each part, on average
 
 
 class ConversionError(DataError):
@@ -150,9 +151,10 @@ class Runs(Direct):
         gatherers = sorted(filter(None, found.values()), key=lambda gatherer: gatherer.is_ragged)
         arrivals = [arrival for gatherer in gatherers for arrival in gatherer.request_index(located)]
         arrivals += [arrival for gatherer in gatherers for arrival in gatherer.request_values(located)]
-        for name in (name for name, gatherer in found.items() if gatherer is None):
-            self._read_parts(self.schema.columns[name], rows)
-            arrivals.append(arrived())
+        for name, gatherer in found.items():
+            if gatherer is None:
+                self._read_parts(self.schema.columns[name], rows)
+                arrivals.append(arrived())
         return arrivals
 
     def taker(self, column: Column) -> Callable[[Located], Array]:
@@ -190,9 +192,8 @@ class Runs(Direct):
             return None if block is None else Cells(column.type, count, block.reshape(-1), column.shape, present)
         if (found := gatherer.buffers(located)) is None:
             return None
-        return Cells(
-            column.type, count, np.frombuffer(bytearray().join(found[0]), column.type.storage), found[1], present
-        )
+        buffers, shapes = found
+        return Cells(column.type, count, np.frombuffer(bytearray().join(buffers), column.type.storage), shapes, present)
 
     def _long_runs(self, rows: Rows) -> range:
         """The runs of a range, unless they are many and short."""
@@ -216,7 +217,7 @@ class Runs(Direct):
 
     def _read_parts(self, column: Column, rows: Rows) -> Cells:
         visits = list(self.visits(rows))
-        is_slow = len(rows) * column.size * column.type.storage.itemsize > (12 << 10) * len(visits) * self.length
+        is_slow = len(rows) * column.size * column.type.storage.itemsize > _THREADED_BYTES * len(visits) * self.length
         share, is_shared = (overlap, True) if self.is_remote else (spread, is_slow)
         found = share(lambda visit: self._converted(column, rows, *visit), visits, is_shared)
         shapes = column.shape or (0,) * column.type.ndim

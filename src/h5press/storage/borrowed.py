@@ -62,9 +62,8 @@ def lenders_of(ref: FileRef, dataset: h5py.Dataset, depth: int = 0) -> Iterator[
         except FileError:
             path, deeper = None, []
         if source.file_name != "." or path is None:  # the dataset's own file is held open
-            yield Lender(
-                boxes, f"{source.file_name} ({source.dset_name})", path and os.path.abspath(path), _identity(path)
-            )
+            label = f"{source.file_name} ({source.dset_name})"
+            yield Lender(boxes, label, path and os.path.abspath(path), _identity(path))
         yield from (inner._replace(boxes=boxes) for inner in deeper)
 
 

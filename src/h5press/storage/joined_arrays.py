@@ -16,11 +16,13 @@ from h5press.storage.threads import overlap
 
 def _common(dtypes: set[np.dtype[Any]]) -> np.dtype[Any]:
     """NumPy would make floats of signed and unsigned integers."""
-    return (
-        np.dtype(np.int64)
-        if len(dtypes) != 1 and all(dtype.kind in "biu" for dtype in dtypes)
-        else np.result_type(*dtypes)
-    )
+    if len(dtypes) != 1 and all(dtype.kind in "biu" for dtype in dtypes):
+        return np.dtype(np.int64)
+    return np.result_type(*dtypes)
+
+
+def _windows_of(array: StoredArray, starts: Array, size: int) -> Array:
+    return array.read(lambda reader: reader.windows(starts, size))
 
 
 class JoinedArrays:
@@ -61,12 +63,12 @@ class JoinedArrays:
     def windows(self, owners: Array, starts: Array, size: int) -> Array:
         """Ranges of one size, as the rows of a new array."""
         if len(self._arrays) == 1:
-            return self._arrays[0].read(lambda reader: reader.windows(starts, size))
+            return _windows_of(self._arrays[0], starts, size)
         if self._mapped is None:
             found = np.empty((len(starts), size), self.dtype)
             for owner in np.unique(owners).tolist():
                 own = owners == owner
-                found[own] = JoinedArrays([self._arrays[owner]]).windows(owners[own], starts[own], size)
+                found[own] = _windows_of(self._arrays[owner], starts[own], size)
             return found
         (memory, files, addresses), dtype = self._mapped, self._arrays[0].dtype
         touched, addresses, width = files[owners], addresses[owners] + starts * dtype.itemsize, size * dtype.itemsize

@@ -41,15 +41,14 @@ def natural_key(text: str) -> list[tuple[int, str]]:
 
 def _inside_packs(paths: Iterable[str]) -> Iterator[tuple[str, Place]]:
     owner = cache(lambda folder: owning_folder(os.path.join(os.path.realpath(folder), "file")))
-    return (
-        (path, found)
-        for path in paths
-        if (found := owning_folder(path) if is_url(path) else owner(os.path.dirname(path)))
-    )
+    for path in paths:
+        if found := owning_folder(path) if is_url(path) else owner(os.path.dirname(path)):
+            yield path, found
 
 
 def refuse_shards(paths: Iterable[str]) -> None:
-    for path, folder in _inside_packs(paths):
+    if inside := next(_inside_packs(paths), None):
+        path, folder = inside
         raise RecipeError(
             f"{path} is a part of the folder pack {folder}, whose shards also hold removed rows and those of other "
             "versions. Name the folder itself."

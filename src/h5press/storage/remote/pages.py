@@ -174,13 +174,15 @@ class Pages:
         """While a dataset is coming over the network, little is held, since a map keeps an evicted file on the disk.
         Once it is cached, all of it stays mapped."""
         while self._held_bytes > HELD_BYTES or not self._free:
-            path = self._data[slot := int(self._last_uses[2:].argmin()) + 2].piece.path
+            slot = int(self._last_uses[2:].argmin()) + 2
+            path = self._data[slot].piece.path
             if self._free and not held.piece.was_fetched and path and os.path.exists(path):
                 break
             self._drop(slot)
         if not self._slots_in(held).all():
             self._clock += 1
-            self._last_uses[slot := self._free.pop()] = self._clock
+            slot = self._free.pop()
+            self._last_uses[slot] = self._clock
             self._held_bytes += len(held.piece.data)
             self._fill(slot, held)
 
@@ -189,11 +191,8 @@ class Pages:
 
     def _fill(self, slot: int, held: _Held) -> None:
         start, data = held.first << BLOCK_BITS, held.piece.data
-        self._stops[slot], self._shifts[slot], self._data[slot] = (
-            start + len(data),
-            held.piece.address - 1 - start,
-            held,
-        )
+        self._stops[slot], self._shifts[slot] = start + len(data), held.piece.address - 1 - start
+        self._data[slot] = held
         self._slots_in(held)[:] = slot
 
     def _drop(self, slot: int) -> None:
@@ -212,8 +211,9 @@ class Pages:
             if all(slots):
                 return found
             arrivals = self._request(np.array(blocks))
-        for held in (held for arrival in arrivals for held in arrival.result()):
-            found |= dict.fromkeys(range(held.first, held.first + held.piece.stop - held.piece.first), held)
+        for arrival in arrivals:
+            for held in arrival.result():
+                found |= dict.fromkeys(range(held.first, held.first + held.piece.stop - held.piece.first), held)
         return found
 
     def parts(self, starts: list[int], stops: list[int]) -> list[list[memoryview]]:
@@ -241,10 +241,9 @@ class Pages:
             piece.data[start - (first << BLOCK_BITS) : stop - (first << BLOCK_BITS)]
             for (first, piece), start, stop in zip(holders.tolist(), starts.tolist(), stops.tolist())
         ]
-        for at, parts in (
-            zip(split.tolist(), self.parts(starts[split].tolist(), stops[split].tolist())) if len(split) else ()
-        ):
-            found[at] = b"".join(parts)
+        if len(split):
+            for at, parts in zip(split.tolist(), self.parts(starts[split].tolist(), stops[split].tolist())):
+                found[at] = b"".join(parts)
         return found
 
     def read(self, start: int, stop: int) -> Array:

@@ -131,10 +131,10 @@ def _cached(extent: Extent, folder: str, names: list[_Name], first: int, stop: i
     for name in [name for name in names if name.first < stop and name.stop > first]:
         with suppress(OSError):
             path, start = f"{folder}/{name}", max(name.first, first)
-            is_edge = extent.has_block_hashes and min(name.stop, stop) - start == 1
-            piece = Piece(
-                start if is_edge else name.first, _opened(path, start - name.first if is_edge else None), path
-            )
+            if extent.has_block_hashes and min(name.stop, stop) - start == 1:
+                piece = Piece(start, _opened(path, start - name.first), path)
+            else:
+                piece = Piece(name.first, _opened(path, None), path)
             if _is_whole(extent, piece, name.own_hash):
                 found.append(piece)
                 os.utime(path)

@@ -74,8 +74,6 @@ class FetchingH5pyReader(H5pyReader):
             corners = [(np.unique(np.asarray(part) // step) * step).tolist() for part, step in zip(wanted, steps)]
             chunks = map(dataset.get_chunk_info_by_coord, itertools.product(*corners)) if steps else ()
             found = [(chunk.byte_offset, chunk.byte_offset + chunk.size) for chunk in chunks if chunk.size]
-        starts, stops = (
-            self._file.address + np.array(found, np.uint64).clip(0, self._file.size).astype(np.int64).reshape(-1, 2).T
-        )
-        wait_for(pages.request(starts, stops))
+        starts, stops = np.array(found, np.uint64).clip(0, self._file.size).astype(np.int64).reshape(-1, 2).T
+        wait_for(pages.request(self._file.address + starts, self._file.address + stops))
         return super().block(wanted)
