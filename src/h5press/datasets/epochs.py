@@ -22,10 +22,9 @@ class Epochs:
 
     def __init__(self, seed: int, length: int) -> None:
         self._shared = torch.tensor([seed, 0], device="cpu").share_memory_()
+        slots = max(1, min(length, _MOST_SLOTS))
         # For each index: 1 + the epoch in which it was last asked for, and 1 + the worker that did.
-        self._asked = torch.zeros(
-            (2, max(1, min(length, _MOST_SLOTS))), dtype=torch.int32, device="cpu"
-        ).share_memory_()
+        self._asked = torch.zeros((2, slots), dtype=torch.int32, device="cpu").share_memory_()
         self._rank = int(os.environ.get("RANK", 0))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -34,9 +34,8 @@ class ReMatcher:
     """
 
     def __init__(self, file_re: str, layer_relist: Sequence[str]) -> None:
-        self._file, *self._layers = map(
-            re.compile, [file_re, *([layer_relist] if isinstance(layer_relist, str) else layer_relist)]
-        )
+        layers = [layer_relist] if isinstance(layer_relist, str) else layer_relist
+        self._file, self._layers = re.compile(file_re), list(map(re.compile, layers))
         for pattern in (self._file, *self._layers):
             if pattern.groups != 1:
                 raise RecipeError(f"The pattern {pattern.pattern!r} has {pattern.groups} groups. It needs one: the id.")
@@ -46,8 +45,10 @@ class ReMatcher:
 
     def __call__(self, file_name: StrPath, path: str) -> tuple[str, str, int] | None:
         file = self._file.match(os.path.basename(file_name)) or self._file.match(os.fspath(file_name))
-        for layer, pattern in enumerate(self._layers if file else ()):
-            if file and (sample := pattern.match("/" + path.lstrip("/")) or pattern.match(path.lstrip("/"))):
+        if file is None:
+            return None
+        for layer, pattern in enumerate(self._layers):
+            if sample := pattern.match("/" + path.lstrip("/")) or pattern.match(path.lstrip("/")):
                 return file[1], sample[1], layer
         return None
 
@@ -154,10 +155,8 @@ class Single(Dataset[torch.Tensor]):
             if not block.size:
                 raise DataError(f"The crop {self.domain.crop} leaves nothing of {layer}, of shape {array.shape}.")
             if frame is None:
-                memory = buffers.empty(
-                    (len(layers), block.shape[1], block.shape[0] * self.dtype.itemsize), np.dtype(np.uint8)
-                )
-                frame = torch.from_numpy(memory).view(self.dtype)
+                in_bytes = len(layers), block.shape[1], block.shape[0] * self.dtype.itemsize
+                frame = torch.from_numpy(buffers.empty(in_bytes, np.dtype(np.uint8))).view(self.dtype)
             frame[number].copy_(torch.from_numpy(native_numbers(block, dtype_name_of(array))).T)
         assert frame is not None
         return self.domain.transform(frame) if self.domain.transform else frame

@@ -17,25 +17,35 @@ from h5press.format.values import dumps
 
 
 def combined_digest(digests: Sequence[str | None]) -> str | None:
-    if None in digests or len(digests) == 1:
-        return None if None in digests else digests[0]
-    return hashlib.sha256("".join(map(str, digests)).encode()).hexdigest()
+    if None in digests:
+        return None
+    return digests[0] if len(digests) == 1 else hashlib.sha256("".join(map(str, digests)).encode()).hexdigest()
 
 
 def check_alike(tables: Sequence[Table], read: Container[str] | None = None) -> None:
     """The same number must mean the same in all of them, or in the columns that are `read`."""
 
     def classes(table: Table) -> dict[str, list[str]]:
+        if read is None:
+            return table.classes
         stored = table.schema.columns
-        return {name: found for name, found in table.classes.items() if not read or name in read or name not in stored}
+        return {name: found for name, found in table.classes.items() if name in read or name not in stored}
 
     tokenized = [table for table in tables if table.tokenizer]
-    for table in (table for table in tokenized if table.tokenizer != tokenized[0].tokenizer):
-        raise DataError(f"{table.path} was made with another tokenizer than {tokenized[0].path}. Pack them with one.")
-    for table in (table for table in tables[1:] if classes(table) != classes(tables[0])):
+    if others := [table.path for table in tokenized if table.tokenizer != tokenized[0].tokenizer]:
+        raise DataError(f"{others[0]} was made with another tokenizer than {tokenized[0].path}. Pack them with one.")
+    if others := [table.path for table in tables[1:] if classes(table) != classes(tables[0])]:
         raise DataError(
-            f"{table.path} numbers its classes differently from {tables[0].path}. Pack them with one `classes` list."
+            f"{others[0]} numbers its classes differently from {tables[0].path}. Pack them with one `classes` list."
         )
+
+
+def _check_structures(tables: Sequence[Table]) -> None:
+    for table in tables[1:]:
+        try:
+            tables[0].schema.structure.check_matches(table.schema.structure)
+        except DataError as error:
+            raise DataError(f"{table.path} does not go with {tables[0].path}: {error}.") from None
 
 
 def _same(first: Any, other: Any) -> bool:
@@ -53,11 +63,8 @@ class Joined:
         self.structure = structure or self.first.schema.structure
         self.length = sum(table.length for table in tables)
         self.digest = combined_digest([table.digest for table in tables])
-        for table in () if structure else tables[1:]:
-            try:
-                self.structure.check_matches(table.schema.structure)
-            except DataError as error:
-                raise DataError(f"{table.path} does not go with {self.first.path}: {error}.") from None
+        if structure is None:
+            _check_structures(tables)
         check_alike(tables, structure.names if structure else None)
         self.rows: Readable = self.first
         if tables[1:]:
@@ -90,8 +97,9 @@ class Joined:
 
     def value_record(self, name: str) -> Any:
         first = self.first.value_record(name)
-        for table in (table for table in self.tables[1:] if not _same(first, table.value_record(name))):
-            raise DataError(f"{table.path} and {self.first.path} differ in `{name}`. Open each by itself.")
+        for table in self.tables[1:]:
+            if not _same(first, table.value_record(name)):
+                raise DataError(f"{table.path} and {self.first.path} differ in `{name}`. Open each by itself.")
         return first
 
     def _merge(self, name: str) -> Column:

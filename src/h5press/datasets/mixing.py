@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from h5press.datasets.joined import Joined
 from h5press.datasets.loading.loader import SOURCE, Loader, refuse_own_items
 from h5press.datasets.loading.ordering import Part, checked_weights
 from h5press.datasets.rows import HDFDataset
@@ -84,22 +85,12 @@ def _joined_rows(datasets: Sequence[HDFDataset], parts: list[Part]) -> HDFDatase
 
 def _shared_structure(datasets: Sequence[HDFDataset]) -> Structure:
     """The stored columns that all of them have, so that `weights` or `balance` can name one that is not selected."""
-    tables = [dataset._view.joined for dataset in datasets]
+    first, *others = (dataset._view.joined for dataset in datasets)
+
+    def is_alike_in(other: Joined, name: str) -> bool:
+        has_type = name in other.columns and other.columns[name].type == first.columns[name].type
+        return has_type and other.first.classes.get(name) == first.first.classes.get(name)
+
     read = datasets[0]._view.stored_names
-    shared = [
-        name
-        for name, column in tables[0].columns.items()
-        if name in read
-        or all(
-            name in table.columns
-            and table.columns[name].type == column.type
-            and table.first.classes.get(name) == tables[0].first.classes.get(name)
-            for table in tables
-        )
-    ]
-    structure = tables[0].structure
-    return (
-        structure
-        if shared == structure.names
-        else Structure.flat(shared, "tuple" if "tuple" in structure.kind else "dict")
-    )
+    shared = [name for name in first.columns if name in read or all(is_alike_in(other, name) for other in others)]
+    return first.structure if shared == first.structure.names else first.structure.flat_like(shared)

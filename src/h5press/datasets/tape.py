@@ -79,7 +79,8 @@ class Tape:
     def _pieces(self, positions: Array, size: int) -> tuple[Array, Array, Array]:
         """The windows, cut where their stretches end: the array of each piece, and where it starts and stops there."""
         first = self._edges.searchsorted(positions, "right") - 1
-        at = expand(first, counts := self._edges.searchsorted(positions + size) - first)
+        counts = self._edges.searchsorted(positions + size) - first
+        at = expand(first, counts)
         starts, shifts = np.repeat(positions, counts), self._starts[at] - self._edges[at]
         low, high = (found.clip(self._edges[at], self._edges[at + 1]) for found in (starts, starts + size))
         return self._owners[at], low + shifts, high + shifts

@@ -53,8 +53,10 @@ class View:
         self.joined, self.options = joined, options
         self.column_transforms: Mapping[str, Any] = options.transform if isinstance(options.transform, Mapping) else {}
         varying = [name for name, column in joined.columns.items() if column.shape is None and column.type.is_number]
-        suffix = joined.first.attrs.get("shape_suffix", "__shape") if options.added_columns else "__shape"
-        self._shapes_of = {name + suffix: name for name in varying if options.added_columns}
+        self._shapes_of: dict[str, str] = {}
+        if options.added_columns:
+            suffix = joined.first.attrs.get("shape_suffix", "__shape")
+            self._shapes_of = {name + suffix: name for name in varying}
         self.lengths_of = {f"{name}_lengths": name for name in varying if f"{name}_lengths" not in joined.columns}
         self.names = list(options.columns or [*joined.columns, *self._shapes_of])
         self.structure = joined.structure
@@ -62,7 +64,7 @@ class View:
             self.names = list(options.as_tuple)
             self.structure = Structure.flat(list(map(str, range(len(self.names)))), "tuple")
         elif self.names != list(joined.columns):
-            self.structure = Structure.flat(self.names, "tuple" if "tuple" in joined.structure.kind else "dict")
+            self.structure = joined.structure.flat_like(self.names)
         for name in (*self.names, *options.keep_padding, *self.column_transforms):
             self.column(name)
         self._row_transforms = self._of_items(options.transform)
@@ -91,9 +93,8 @@ class View:
             return replace(columns[name], type=BYTES) if self._gives_files(columns[name].type) else columns[name]
         owner = self._shapes_of.get(name) or self.lengths_of.get(name)
         if owner is None:
-            raise UnknownKeyError(
-                f"{self.joined.first.path} has no column {name!r}.{suggest(str(name), list(columns))}"
-            )
+            advice = suggest(str(name), list(columns))
+            raise UnknownKeyError(f"{self.joined.first.path} has no column {name!r}.{advice}")
         shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)
         value_type = ValueType("array" if shape else "scalar", "int64", len(shape))
         return replace(columns[owner], name=name, type=value_type, shape=shape, max_shape=shape, missing=0)
@@ -142,12 +143,11 @@ class View:
 
     def largest_shape(self, name: str) -> tuple[int, ...]:
         """Another program's variable-length column does not state it."""
+        column = self.column(name)
+        if len(column.max_shape) == column.type.ndim:
+            return column.max_shape
         if name not in self._measured:
-            column = self.column(name)
-            stated = len(column.max_shape) == column.type.ndim
-            self._measured[name] = (
-                column.max_shape if stated else tuple(self.joined.rows.shapes(name).max(axis=0).tolist())
-            )
+            self._measured[name] = tuple(self.joined.rows.shapes(name).max(axis=0).tolist())
         return self._measured[name]
 
     def _values(self, names: Sequence[str], rows: Rows, stacked: bool, read: Read | None = None) -> list[Any]:
@@ -172,9 +172,8 @@ class View:
         return to_rows(self.joined.read([name], rows)[0])
 
     def items(self, rows: Rows, read: Read | None = None) -> list[Any]:
-        return self._transformed(
-            self.structure.build_rows(self._values(self.names, rows, False, read), len(rows)), rows
-        )
+        columns = self._values(self.names, rows, False, read)
+        return self._transformed(self.structure.build_rows(columns, len(rows)), rows)
 
     def short_cuts(self, make: Callable[[Any, Column], Any], table: Direct) -> list[Any]:
         """What `make` gives for each column. It lasts as long as the open file, which is checked on every call."""

@@ -54,11 +54,10 @@ class Volume:
         for axis, start, length in zip(self._axes, corner, size):
             box[axis] = slice(start, start + length)
         block = native_numbers(self._stored.array[(*self._stored.row, *box)], self._stored.dtype)
-        block = (
-            block.transpose(self._axes)[None]
-            if self._channel_axis is None
-            else block.transpose(self._channel_axis, *self._axes)
-        )
+        if self._channel_axis is None:
+            block = block.transpose(self._axes)[None]
+        else:
+            block = block.transpose(self._channel_axis, *self._axes)
         if block.shape[1:] != tuple(size):
             block = np.pad(block, [(0, 0), *((0, wanted - got) for wanted, got in zip(size, block.shape[1:]))])
         return np.ascontiguousarray(block)

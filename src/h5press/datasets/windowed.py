@@ -85,10 +85,11 @@ class Windowed(Dataset[dict[str, torch.Tensor]]):
 
     def _joined(self, datasets: Sequence[Self], parts: list[Part]) -> Self:
         """A mix's parts as one dataset."""
-        for number, other in (pair for pair in enumerate(datasets) if pair[1]._form != self._form):
-            raise DataError(f"Dataset {number} has {other._form}, and dataset 0 has {self._form}.")
+        for number, other in enumerate(datasets):
+            if other._form != self._form:
+                raise DataError(f"Dataset {number} has {other._form}, and dataset 0 has {self._form}.")
         files = [file for dataset in datasets for file in dataset._files]
-        check_alike([open_table(file) for file in files if is_pack(file)], [""])
+        check_alike([open_table(file) for file in files if is_pack(file)], read=())
         series = [dataset._series.copy() for dataset in datasets]
         for own, before in zip(series[1:], np.cumsum([dataset._tape.size for dataset in datasets])):
             own["start"] += before

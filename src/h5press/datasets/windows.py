@@ -29,12 +29,13 @@ def _tokens_in(file: FileRef, name: str, split: str | None, documents: bool) -> 
     table = open_table(file) if is_pack(file) else None
     known: dict[str, Any] = table.schema.columns if table else members(file)
     if name not in known or (split and not table):
-        missing = "split" if name in known else name
-        raise RecipeError(
-            f"{table.path if table else file.path} has no column {missing!r}.{suggest(missing, list(known))}"
-        )
+        path, missing = (table or file).path, "split" if name in known else name
+        raise RecipeError(f"{path} has no column {missing!r}.{suggest(missing, list(known))}")
     if table is None:
         found = Stretches.of_arrays(member_arrays(file, name, known[name]))
+        for array in found.arrays:
+            if array.size and array.dtype.kind not in "iub":
+                raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
         return found, found.spans[:, 2]
     column, is_ours = table.schema.columns[name], isinstance(table, Pack | FolderPack)
     has_placeholders = column.missing and column.shape == ()
@@ -42,8 +43,9 @@ def _tokens_in(file: FileRef, name: str, split: str | None, documents: bool) -> 
         held = column.label if is_ours else "padded rows"
         raise DataError(f"{table.path}: column {name!r} holds {held}, not tokens. Pack text with `tokenizer`.")
     rows = View(Joined([table]), ViewOptions()).rows_of_split((split,)) if split else None
-    measured = range(table.length * documents) if rows is None or not documents else rows
-    lengths = table.outline(name, measured).lengths(len(measured)) if len(measured) else np.zeros(0, np.int64)
+    measured, lengths = range(table.length) if rows is None else rows, np.zeros(0, np.int64)
+    if documents and len(measured):
+        lengths = table.outline(name, measured).lengths(len(measured))
     return Stretches.of_column(table, name, rows), lengths
 
 
@@ -71,14 +73,11 @@ class WindowDataset(Windowed):
             raise RecipeError("`window_size` and `stride` must be at least 1.")
         files = hdf5_files(path, version)
         found, lengths = zip(*(_tokens_in(file, column, split, documents) for file in files))
-        for array in (array for own in found for array in own.arrays if array.size and array.dtype.kind not in "iub"):
-            raise DataError(f"{array.file.path}{array.key} holds {array.dtype}, and tokens must be integers.")
         tape = Tape(found)
         self.token_count = tape.size
         if self.token_count <= window_size:
             raise DataError(f"{column!r} has {self.token_count:,} tokens, too few for one window of {window_size:,}.")
-        filled = np.concatenate([own[own > 0] for own in lengths]) if documents else None
-        self._document_ends = None if filled is None else np.cumsum(filled)
+        self._document_ends = np.cumsum(np.concatenate([own[own > 0] for own in lengths])) if documents else None
         self._form = f"windows of {window_size:,} tokens{' with documents' * documents}"
         series = np.array([((tape.size - window_size - 1) // self.stride + 1, 0, self.stride, 0)], SERIES)
         selection = f"{split or 'all'}: {window_size} every {self.stride}"

@@ -74,6 +74,10 @@ class Structure:
     def flat(cls, names: Sequence[str], kind: str = "dict") -> Structure:
         return cls(kind, tuple(names), (LEAF,) * len(names))
 
+    def flat_like(self, names: Sequence[str]) -> Structure:
+        """Of some of its columns: a tuple if this is one, and else a dict."""
+        return Structure.flat(names, "tuple" if "tuple" in self.kind else "dict")
+
     @classmethod
     def from_json(cls, node: Any) -> Structure:
         if node is None:

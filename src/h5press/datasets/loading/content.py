@@ -41,10 +41,11 @@ class Content:
             return digest
         objects = [file.identity for file, version in zip(self._files, self.versions) if file.is_remote and not version]
         plain = [file for file, version in zip(self._files, self.versions) if not (version or file.is_remote)]
-        hasher, size = xxh3_128(str(self.versions).encode()), sum(file.identity.size for file in plain)
-        hasher.update(str(objects).encode() * bool(objects))
+        is_small = sum(file.identity.size for file in plain) <= _MOST_HASHED_BYTES
+        hasher = xxh3_128(str(self.versions).encode())
+        if objects:
+            hasher.update(str(objects).encode())
         for file in plain:
-            is_small = size <= _MOST_HASHED_BYTES
             hasher.update(str((file.identity.size, is_small or file.identity.mtime_ns)).encode())
             for start in range(0, file.identity.size if is_small else 0, _BLOCK_BYTES):
                 count = min(_BLOCK_BYTES, file.identity.size - start)

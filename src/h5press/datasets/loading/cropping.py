@@ -80,10 +80,9 @@ class Cropper(NamedTuple):
         shapes = self.joined.decoded_shapes(name)[rows] if is_audio else stored
         starts = (self.fractions * ((shapes[:, cut.axis] - cut.size).clip(0) + 1)).astype(np.int64)
         work = list(zip(places, stored.tolist(), shapes.tolist(), starts.tolist()))
-        share = overlap if self.joined.is_remote else spread
-        stretches = share(
-            lambda row: (_sound if is_audio else _numbers)(cut, *row), work, is_audio or self.joined.is_remote
-        )
+        read = _sound if is_audio else _numbers
+        share, is_shared = (overlap, True) if self.joined.is_remote else (spread, is_audio)
+        stretches = share(lambda row: read(cut, *row), work, is_shared)
         kind, kept = _SOUND if is_audio else column.type, cut.applied(shapes)
         values = np.concatenate(stretches, axis=None, dtype=kind.storage)
         return Cells(kind, len(rows), values, kept if column.shape is None else tuple(kept[0].tolist()), present)

@@ -82,9 +82,8 @@ def _bucketed(
         pool = pool[np.argsort(-lengths[pool], kind="stable")]
         batches, done = [], 0
         while done < len(pool):
-            size = min(
-                batch_size or len(pool), max_tokens // max(1, int(lengths[pool[done]])) if max_tokens else len(pool)
-            )
+            fitting = max_tokens // max(1, int(lengths[pool[done]])) if max_tokens else len(pool)
+            size = min(fitting, batch_size or len(pool))
             batches.append(pool[done : done + size])
             done += size
         if generator:

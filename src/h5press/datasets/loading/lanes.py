@@ -81,6 +81,7 @@ class LaneOrder(Order):
             places = self._ends.searchsorted(np.sort(rows), "right")
             places = np.unique(places[~is_seen.take(places)])
             is_seen[places] = True
-            return expand(self._starts[blocks := self._laid[places]], self._sizes[blocks])
+            blocks = self._laid[places]
+            return expand(self._starts[blocks], self._sizes[blocks])
 
         return widen

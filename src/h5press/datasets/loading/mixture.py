@@ -13,7 +13,8 @@ class Walk:
 
     def __init__(self, length: int, order_of: Callable[[int], Order]) -> None:
         self.length, self._order_of = length, order_of
-        self._round, self._order, self.widen = -1, Order(), Order().widener()
+        self._round, self._order = -1, Order()
+        self.widen: Widener | None = None
 
     def _stretches(self, start: int, stop: int) -> Iterator[Array]:
         while start < stop:

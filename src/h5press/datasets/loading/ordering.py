@@ -41,7 +41,9 @@ def checked_weights(given: Any, count: int, what: str) -> Array:
         raise RecipeError(f"`weights` must be numbers, one for each {what}.") from None
     if weights.shape != (count,):
         raise RecipeError(f"`weights` needs one number for each {what}, so {count:,}, and has shape {weights.shape}.")
-    for at in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+    is_valid = np.isfinite(weights) & (weights >= 0)
+    if not is_valid.all():
+        at = is_valid.argmin()
         raise RecipeError(f"The weight of {what} {at} is {weights[at]}. Weights must be finite, and not negative.")
     if not weights.any():
         raise RecipeError("`weights` are all zero, so there is nothing to draw.")
@@ -62,9 +64,7 @@ class Ordering:
     ) -> None:
         self._parts, self._shuffle, self._drop_last, self._grouping = parts, shuffle, drop_last, grouping
         max_tokens = grouping and grouping.max_tokens
-        if any(
-            size is not None and not (isinstance(size, Integral) and size >= 1) for size in (batch_size, max_tokens)
-        ):
+        if not all(size is None or (isinstance(size, Integral) and size >= 1) for size in (batch_size, max_tokens)):
             raise RecipeError("`batch_size` and `max_tokens` must be whole numbers of at least 1.")
         if weights is not None and not shuffle:
             raise RecipeError("`weights` and `balance` draw rows at random, so they need shuffle=True.")
@@ -92,15 +92,19 @@ class Ordering:
 
     def _by_part(self, weights: Array) -> list[Weights | None]:
         found = np.split(weights, self.edges[1:-1])
-        for number in (number for number, own in enumerate(found) if self._parts[number].share and not own.any()):
-            raise RecipeError(f"All rows of dataset {number} have the weight zero, so its share cannot be drawn.")
+        for number, (part, own) in enumerate(zip(self._parts, found)):
+            if part.share and not own.any():
+                raise RecipeError(f"All rows of dataset {number} have the weight zero, so its share cannot be drawn.")
         return [Weights(own) if own.any() else None for own in found]
 
     def _of_part(self, number: int, lanes: Lanes | None, seed: int, epoch: int) -> Order:
-        length, key = self._parts[number].length, [seed, epoch, *[2 + number] * self.is_mix]
+        length = self._parts[number].length
+        key = [seed, epoch, 2 + number] if self.is_mix else [seed, epoch]  # the key that ends in 1 shuffles the batches
         if self._weights and (weights := self._weights[number]):
             return weights.draw(key)
-        return LaneOrder(length, lanes, key) if lanes else Permutation(length, key) if self._shuffle else Order()
+        if lanes:
+            return LaneOrder(length, lanes, key)
+        return Permutation(length, key) if self._shuffle else Order()
 
     def _drawn(self, lanes: Sequence[Lanes | None], seed: int, epoch: int) -> Order:
         if not self.is_mix:

@@ -66,8 +66,10 @@ class Steps:
             first, last = self._edge(lead), self._edge(min(lead + self._ranks, self._count))
             own = order.by_lane(first, last)[self._edge(batch) - first : self._edge(batch + 1) - first]
             waiting.append(own + np.int64(first))
-            if (count := count + len(own)) >= _DEALT_AT_ONCE or step == self.count(rank):
+            count += len(own)
+            if count >= _DEALT_AT_ONCE or step == self.count(rank):
                 rows, done = order.at(np.concatenate(waiting)), 0
                 for positions in waiting:
-                    yield positions, rows[done : (done := done + len(positions))]
+                    yield positions, rows[done : done + len(positions)]
+                    done += len(positions)
                 waiting, count = [], 0

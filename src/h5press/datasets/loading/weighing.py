@@ -14,15 +14,17 @@ from h5press.storage.files import Array
 
 def _one_each(view: View, name: str, rows: Rows, option: str, takes_text: bool) -> Array:
     """Text is given as numbers that are equal where it is."""
-    value_type = (column := view.column(name)).type
-    is_text = takes_text and value_type.leaf in TEXT_LEAVES
-    if not is_text and not (value_type.is_number and column.max_shape in ((), (1,))):
+    column = view.column(name)
+    is_text = takes_text and column.type.leaf in TEXT_LEAVES
+    if not is_text and not (column.type.is_number and column.max_shape in ((), (1,))):
         raise RecipeError(f"`{option}` needs a column with one value a row, and {name!r} holds {column.label}.")
     (cells,) = view.cells([name], rows)
-    for row in np.flatnonzero(~cells.mask() | (not is_text and cells.lengths() == 0))[:1]:
+    has_value = cells.mask() if is_text else cells.mask() & (cells.lengths() > 0)
+    if not has_value.all():
+        row = has_value.argmin()
         raise RecipeError(f"`{option}` names {name!r}, which has no value in row {row}. Leave it out with select().")
     if not is_text:
-        return as_numbers(cells.values, value_type.dtype)
+        return as_numbers(cells.values, column.type.dtype)
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(value, len(numbers)) for value in to_rows(cells)], np.int64)
 
