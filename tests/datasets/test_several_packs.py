@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import pack, run, update
+from helpers import Keyed, pack, run, update
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import h5press
@@ -114,3 +114,12 @@ def test_a_file_that_is_written_into_during_a_read_gives_no_values(read, monkeyp
         monkeypatch.setattr(ContiguousReader, name, overwriting(getattr(ContiguousReader, name)))
     with pytest.raises(H5pressError, match="changed in place"):
         read(ds)
+
+
+def test_a_join_keeps_nested_values():
+    left = pack(Keyed({"id": n, "meta": {"a": n}} for n in range(3)), "a.h5")
+    right = pack(Keyed({"id": n, "box": {"size": (n, 2)}, "meta": {"b": -n}} for n in (2, 1, 0)), "b.h5")
+    both = left.join(right)
+    assert both[2] == {"id": 2, "meta": {"a": 2}, "box": {"size": (2, 2)}, "meta/b": -2}
+    assert both[2, "box"] == right[0, "box"]
+    assert next(iter(both.loader(3)))["box"]["size"][0].tolist() == [0, 1, 2]

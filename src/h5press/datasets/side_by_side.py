@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -14,7 +14,7 @@ from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.readable import Direct, Outline, Rows, positions
 from h5press.format.schema import Column, Schema
-from h5press.format.structure import Structure
+from h5press.format.structure import LEAF, Structure
 from h5press.format.table import Table
 from h5press.format.value_hashes import row_digests
 from h5press.sources.base import identities_of
@@ -146,6 +146,16 @@ def pair(left: Joined, left_rows: Rows, right: Joined, right_rows: Rows, wanted:
     return Pairing([name for name in wanted if name not in left.columns], None if is_alike else mapping)
 
 
+def _widened(left: Structure, right: Structure, added: Sequence[str]) -> Structure:
+    """A nested value of the right keeps its form, if it is added whole and the left has none of that name."""
+    entries, key_of = dict(zip(left.keys, left.children)), {name: at[0] for name, at in zip(right.names, right.paths)}
+    for key, group in groupby(added, key_of.__getitem__):
+        names, child = list(group), right.child(key)
+        is_whole = key not in entries and Structure("dict", (key,), (child,)).names == names
+        entries |= {key: child} if is_whole else dict.fromkeys(names, LEAF)
+    return Structure("dict", tuple(entries), tuple(entries.values()))
+
+
 class SideBySide(Table, Direct):
     """It has the left's rows and keys."""
 
@@ -161,8 +171,7 @@ class SideBySide(Table, Direct):
         for name in pairing.names:
             column = right.columns[name]
             added[name] = replace(column, length=left.length, size=column.size * left.length // right.length)
-        nested = left.structure
-        structure = Structure("dict", (*nested.keys, *added), nested.children + (Structure(),) * len(added))
+        structure = _widened(left.structure, right.structure, pairing.names)
         self.schema, self._is_right = Schema(structure, left.length, left.columns | added), set(added)
         right_classes = {name: found for name, found in right.first.classes.items() if name in added}
         self.classes = left.first.classes | right_classes
