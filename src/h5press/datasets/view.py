@@ -88,12 +88,14 @@ class View:
         return [self._row_transforms[bisect_right(by_part.ends, row)](item) for row, item in zip(rows, items)]
 
     def column(self, name: str) -> Column:
+        if not isinstance(name, str):
+            raise UnknownKeyError(f"A column is given by its name, and not as {name!r:.60}.")
         columns = self.joined.columns
         if name in columns:
             return replace(columns[name], type=BYTES) if self._gives_files(columns[name].type) else columns[name]
         owner = self._shapes_of.get(name) or self.lengths_of.get(name)
         if owner is None:
-            advice = suggest(str(name), list(columns))
+            advice = suggest(name, list(columns))
             raise UnknownKeyError(f"{self.joined.first.path} has no column {name!r}.{advice}")
         shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)
         value_type = ValueType("array" if shape else "scalar", "int64", len(shape))

@@ -16,7 +16,7 @@ def _one_each(view: View, name: str, rows: Rows, option: str, takes_text: bool) 
     """Text is given as numbers that are equal where it is."""
     column = view.column(name)
     is_text = takes_text and column.type.leaf in TEXT_LEAVES
-    if not is_text and not (column.type.is_number and column.max_shape in ((), (1,))):
+    if not is_text and not (column.type.is_number and view.largest_shape(name) in ((), (1,))):
         raise RecipeError(f"`{option}` needs a column with one value a row, and {name!r} holds {column.label}.")
     (cells,) = view.cells([name], rows)
     has_value = cells.mask() if is_text else cells.mask() & (cells.lengths() > 0)
