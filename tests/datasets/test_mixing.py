@@ -161,6 +161,7 @@ def test_balance_holds_within_each_part_of_a_mix():
         ({"weights": "tokens"}, "one value a row"),
         ({"weights": "gap"}, "no value in row 1"),
         ({"balance": "lable"}, "Did you mean"),
+        ({"balance": [0, 1, 1]}, "by its name"),
         ({"balance": "share"}, "fractions"),
         ({"balance": "label", "weights": [1, 1, 1]}, "cannot go with"),
         ({"balance": "label", "shuffle": False}, "shuffle=True"),
@@ -245,6 +246,11 @@ def test_every_epoch_of_a_mix_has_as_many_batches(packed):
         assert len(batches) == count and len(column(batches, "source")) == 1000
     if packed:
         assert all(abs(np.mean(column(batches[at : at + 10], "source")) - 1) < 0.3 for at in range(0, count - 10))
+
+
+def test_an_unshuffled_mix_without_weights_has_the_same_epoch_every_time():
+    loader = mix([part(0, 90, "a.h5"), part(1000, 10, "b.h5")]).loader(10)
+    assert len({tuple(column(loader)) for _ in range(8)}) == 1
 
 
 def test_ranks_fetch_their_share_of_a_mix(bucket, monkeypatch, tmp_path):

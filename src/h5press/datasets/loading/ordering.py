@@ -110,7 +110,10 @@ class Ordering:
         if not self.is_mix:
             return self._of_part(0, lanes[0], seed, epoch)
         walks = [Walk(part.length, partial(self._of_part, at, lanes[at], seed)) for at, part in enumerate(self._parts)]
-        return Mixture(walks, np.array([part.share for part in self._parts]), epoch, any(lanes))
+        shares = np.array([part.share for part in self._parts])
+        # Such epochs are all alike, but in later ones rounding would break the ties between parts differently.
+        repeats = not self._shuffle and np.allclose(shares * self.length, np.diff(self.edges), rtol=1e-12, atol=0)
+        return Mixture(walks, shares, 0 if repeats else epoch, any(lanes))
 
     @cached_property
     def _batch_count(self) -> int | None:
