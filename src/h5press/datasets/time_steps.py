@@ -69,7 +69,7 @@ class StepDataset(Windowed):
         *,
         version: Versions = None,
     ) -> None:
-        if not all(isinstance(count, Integral) and count >= 1 for count in (n_in, n_out + 1, stride)):
+        if not all(isinstance(count, Integral) for count in (n_in, n_out, stride)) or min(n_in, n_out + 1, stride) < 1:
             raise RecipeError("`n_in` and `stride` must be whole numbers from 1, and `n_out` one from 0.")
         self.n_in, self.n_out, self.stride, files = n_in, n_out, stride, hdf5_files(paths, version)
         found = [runs for file in files for runs in _runs_in(file, name)]

@@ -1,6 +1,7 @@
 """Windows over a stream of tokens, for next-token prediction."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
@@ -69,8 +70,8 @@ class WindowDataset(Windowed):
         version: Versions = None,
     ) -> None:
         self.window_size, self.stride, self.split = window_size, window_size if stride is None else stride, split
-        if min(self.window_size, self.stride) < 1:
-            raise RecipeError("`window_size` and `stride` must be at least 1.")
+        if not all(isinstance(count, Integral) and count >= 1 for count in (self.window_size, self.stride)):
+            raise RecipeError("`window_size` and `stride` must be whole numbers of at least 1.")
         files = hdf5_files(path, version)
         found, lengths = zip(*(_tokens_in(file, column, split, documents) for file in files))
         tape = Tape(found)
