@@ -11,7 +11,7 @@ import torch
 from helpers import assert_same, flip_byte, pack, save_image
 from torch.utils.data import DataLoader
 
-from h5press import H5pressError, HDFDataset, StepDataset, mix
+from h5press import H5pressError, HDFDataset, StepDataset, WindowDataset, mix
 from h5press.datasets import statistics
 
 FORMS = [("out.h5", {}), ("out/", {"shard_size": "2MB"}), ("out.h5", {"compression": "lz4"})]
@@ -153,6 +153,19 @@ def test_stats_of_a_selection(axis, monkeypatch):
             np.testing.assert_allclose(found, function(flat, None if axis is None else 1), rtol=1e-6, strict=True)
     with pytest.raises(H5pressError, match="Axis 1 of 'ragged' varies"):
         own.stats("ragged", axis=1)
+
+
+def test_an_infinite_mean_stays_infinite(monkeypatch):
+    monkeypatch.setattr(statistics, "_SLAB_VALUES", 2)
+    found = pack({"x": np.array([[-np.inf, np.inf, 1], [2, -np.inf, 2], [3, 3, 3]])}).stats("x", axis=0)
+    assert_same(found.mean, np.array([-np.inf, np.nan, 2]))
+
+
+def test_sizes_of_windows_are_whole_numbers():
+    pack([{"u": np.arange(9)}])
+    for make in (lambda: WindowDataset("out.h5", "u", 3, 3 / 2), lambda: StepDataset("out.h5", "u", 2, None)):
+        with pytest.raises(H5pressError, match="whole numbers"):
+            make()
 
 
 def simulations():

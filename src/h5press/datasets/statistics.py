@@ -63,33 +63,50 @@ def _blocks(joined: Joined, column: Column, rows: Rows, is_flat: bool) -> Iterat
             yield from ((value, 0) for value in cells.arrays())
 
 
+class _Totals:
+    """Of the values so far, for each index along the kept axis. `squares` sums the squared distances from the mean."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.squares = 0, np.zeros(1), np.zeros(1)
+        self.low, self.high = np.full(1, np.inf), np.full(1, -np.inf)
+
+    @np.errstate(invalid="ignore")
+    def add(self, lines: Array) -> None:
+        """It overwrites `lines`, which has one for each index."""
+        self.low, self.high = np.minimum(self.low, lines.min(axis=1)), np.maximum(self.high, lines.max(axis=1))
+        own, added = lines.mean(axis=1), lines.shape[1]
+        lines -= own[:, None]
+        shift, count = own - self.mean, self.count + added
+        self.squares = self.squares + np.einsum("ij,ij->i", lines, lines) + shift**2 * (added * self.count / count)
+        # An infinite mean stays so, whereas its shift would make it NaN.
+        self.mean = np.where(np.isinf(self.mean), self.mean + own, self.mean + shift * (added / count))
+        self.count = count
+
+
 def column_stats(view: View, name: str, rows: Rows, axis: int | None) -> Stats:
     if not isinstance(axis, int | np.integer | None):
         raise RecipeError(f"`axis` is the one axis to keep, such as 0 for channels, and not {axis!r}.")
-    column = view.joined.columns.get(name) or view.column(name)
+    given = view.column(name)
+    column, totals = view.joined.columns.get(name, given), _Totals()
     is_real = column.type.is_number and "complex" not in column.type.dtype and "[" not in column.type.dtype
     if name not in view.joined.columns or not (is_real or column.type.leaf in ENCODED_LEAVES):
         raise RecipeError(f"stats() needs stored real numbers, images or audio, and {name!r} holds {column.label}.")
-    blocks, dtype, count = _blocks(view.joined, column, rows, axis is None), column.type.dtype, 0
-    mean, squares, low, high = np.zeros(1), np.zeros(1), np.full(1, np.inf), np.full(1, -np.inf)
-    for block, lead in (found for found in blocks if found[0].size):
-        if axis is not None and not -(ndim := block.ndim - lead) <= axis < ndim:
-            raise RecipeError(f"A row of {name!r} has {ndim} axes, so there is no axis {axis}.")
-        kept = None if axis is None else axis + lead if axis >= 0 else axis + block.ndim
-        if count and kept is not None and block.shape[kept] != len(mean):
-            raise DataError(
-                f"Axis {axis} of {name!r} varies: some rows have {len(mean)}, and some {block.shape[kept]}."
-            )
+    for block, lead in _blocks(view.joined, column, rows, axis is None):
+        if not block.size:
+            continue
+        kept, ndim = None, block.ndim - lead
+        if axis is not None:
+            if not -ndim <= axis < ndim:
+                raise RecipeError(f"A row of {name!r} has {ndim} axes, so there is no axis {axis}.")
+            kept = lead + axis % ndim
+            if totals.count and block.shape[kept] != len(totals.mean):
+                sizes = f"some rows have {len(totals.mean)}, and some {block.shape[kept]}"
+                raise DataError(f"Axis {axis} of {name!r} varies: {sizes}.")
         for slab in _slabs(block, kept):
-            slab = native_numbers(slab, dtype)
+            slab = native_numbers(slab, column.type.dtype)
             lines = np.array(slab[None] if kept is None else np.moveaxis(slab, kept, 0), np.float64, order="C")
-            lines = lines.reshape(len(lines), -1)
-            own: Array = lines.mean(axis=1)
-            added, low, high = lines.shape[1], np.minimum(low, lines.min(axis=1)), np.maximum(high, lines.max(axis=1))
-            lines -= own[:, None]
-            shift, count = own - mean, count + added
-            squares = squares + np.einsum("ij,ij->i", lines, lines) + shift**2 * (added * (count - added) / count)
-            mean = mean + shift * (added / count)
-    if not count:
+            totals.add(lines.reshape(len(lines), -1))
+    if not totals.count:
         raise DataError(f"The selected rows have no values in {name!r}.")
-    return Stats(*(found.item() if axis is None else found for found in (mean, np.sqrt(squares / count), low, high)))
+    stats = totals.mean, np.sqrt(totals.squares / totals.count), totals.low, totals.high
+    return Stats(*(found.item() if axis is None else found for found in stats))
