@@ -8,10 +8,16 @@ from h5press.recipe import Recipe, is_recipe_file
 from h5press.sources.base import shown_path
 
 
+def _source_file(resolved: Recipe) -> str | None:
+    """Its source, if that is a recipe."""
+    source = resolved.source
+    return source if source and is_recipe_file(source) and os.path.isfile(source) else None
+
+
 def chain_of(recipe: Recipe) -> list[Recipe]:
     """The recipes that it builds on, from the first, and then itself. All are resolved."""
     chain = [recipe.resolved()]
-    while (source := chain[0].source) and is_recipe_file(source) and os.path.isfile(source):
+    while source := _source_file(chain[0]):
         files = [os.path.realpath(later.file) for later in reversed(chain) if later.file]
         if (real := os.path.realpath(source)) in files:
             cycle = " -> ".join(map(shown_path, [*files[files.index(real) :], real]))
@@ -22,18 +28,18 @@ def chain_of(recipe: Recipe) -> list[Recipe]:
 
 def upstream_of(recipe: Recipe) -> Recipe | None:
     """What to run first. A dry run stays one."""
-    chain = chain_of(recipe)
-    return (
-        Recipe.of({"file": chain[-2].file, **({"dry_run": True} if chain[-1].dry_run else {})}) if chain[1:] else None
-    )
+    *before, own = chain_of(recipe)
+    if not before:
+        return None
+    return Recipe(file=before[-1].file, dry_run=True) if own.dry_run else Recipe(file=before[-1].file)
 
 
 def ready_to_run(recipe: Recipe) -> Recipe:
-    *before, own = chain_of(recipe)
-    if not before:
+    """Resolved, with the output of the recipe upstream as its source."""
+    own = recipe.resolved()
+    if (file := _source_file(own)) is None:
         return own
-    if own.output == before[-1].output:
-        raise RecipeError(
-            f"{shown_path(own.source or '')} has the same output, {Path(own.output or '').name}. Name another."
-        )
-    return own.model_copy(update={"source": str(before[-1].output).rstrip("/")})
+    output = str(Recipe(file=file).resolved().output)
+    if own.output == output:
+        raise RecipeError(f"{shown_path(file)} has the same output, {Path(output).name}. Name another.")
+    return own.model_copy(update={"source": output.rstrip("/")})
