@@ -75,9 +75,8 @@ def read_segments(source: Pack | StreamReader, stretch: Stretch) -> list[Segment
     hasher, segments = xxh3_128(), []
     for edge in range(start // SEGMENT_BYTES * SEGMENT_BYTES, stop, SEGMENT_BYTES):
         is_own, first = edge >= start, max(edge, start)
-        data = source.stream_bytes(
-            column, role, first, min(edge + SEGMENT_BYTES, column.streams[role].nbytes if is_own else stop)
-        )
+        end = min(edge + SEGMENT_BYTES, column.streams[role].nbytes if is_own else stop)
+        data = source.stream_bytes(column, role, first, end)
         if expected:
             hasher.update(data[: stop - first].data)
         if is_own:

@@ -118,9 +118,8 @@ class StreamReader:
         def position(span: Span) -> int:
             return column.position(role, span.start, span.element)
 
-        for span in spans[
-            bisect.bisect_right(spans, start, key=position) - 1 : bisect.bisect_left(spans, stop, key=position)
-        ]:
+        first = bisect.bisect_right(spans, start, key=position) - 1
+        for span in spans[first : bisect.bisect_left(spans, stop, key=position)]:
             data = Column.stream_bytes(role, self._cells(column, span, role), span.start, span.element)
             yield data[max(start - position(span), 0) : stop - position(span)]
 

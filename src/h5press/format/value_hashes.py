@@ -49,13 +49,14 @@ def digests_of(cells: Cells) -> Array:
 
 def _of_part(part: Readable, name: str, wanted: ValueType, rows: Array) -> Array:
     column = part.schema.columns[name]
-    is_recorded = isinstance(part, Pack) and column.type == wanted and has_large_cells(column)
-    if isinstance(part, Pack) and is_recorded and (record := part.column_record("cells", name)):
+    is_large = column.type == wanted and has_large_cells(column)
+    if is_large and isinstance(part, Pack) and (record := part.column_record("cells", name)):
         stored = np.frombuffer(record, summary_dtype(column))["hash"][rows]
         return _with_shapes(stored.view("<u8").reshape(-1, 2), *part.outline(name, rows))
     found, nbytes = [], column.size * column.type.storage.itemsize
     step = max(1, min(_MOST_BLOCK_ROWS, _BLOCK_BYTES * column.length // max(1, nbytes)))
-    for block in (rows[start : start + step] for start in range(0, len(rows), step)):
+    for start in range(0, len(rows), step):
+        block = rows[start : start + step]
         (cells,) = part.read([name], range(block[0], block[-1] + 1) if (np.diff(block) == 1).all() else block)
         with suppress(DataError):  # which is reported with its row once the rows are copied
             cells = convert(cells, wanted)
@@ -68,9 +69,8 @@ def value_digests(table: Readable, name: str, rows: Rows, out: Array | None = No
     found, wanted = np.empty((2, len(rows)), np.uint64) if out is None else out, table.schema.columns[name].type
     for window in windows(len(rows)):
         own, target = rows[window.start : window.stop], found[:, window.start : window.stop]
-        for part, place, local in (
-            table.by_part(own) if isinstance(table, Runs) else [(table, slice(None), positions(own))]
-        ):
+        parts = table.by_part(own) if isinstance(table, Runs) else [(table, slice(None), positions(own))]
+        for part, place, local in parts:
             target[:, place] = _of_part(part, name, wanted, local).T
     return found
 

@@ -78,15 +78,16 @@ def pruned(folder: Place, index: Index, keep: Keep) -> Index:
     """A reader in a bucket holds no lock, so only a pin saves its version."""
     earlier = [entry for entry in index.versions if entry.file != index.current and not entry.pinned]
     present, spares_readers = set(names_in(folder / VERSIONS) if earlier else ()), keep != Keep()
-    dropped = {
-        entry.file
-        for rank, entry in enumerate(sorted(earlier, key=lambda entry: -(entry.replaced or 0)))
-        if entry.file not in present
-        or not (
-            keep.covers(rank, entry.replaced or 0)
-            or (spares_readers and isinstance(folder, Path) and is_being_read(folder / VERSIONS / entry.file))
-        )
-    }
+
+    def stays(rank: int, entry: Entry) -> bool:
+        if entry.file not in present:
+            return False
+        if keep.covers(rank, entry.replaced or 0):
+            return True
+        return spares_readers and isinstance(folder, Path) and is_being_read(folder / VERSIONS / entry.file)
+
+    latest_first = sorted(earlier, key=lambda entry: -(entry.replaced or 0))
+    dropped = {entry.file for rank, entry in enumerate(latest_first) if not stays(rank, entry)}
     return index._replace(versions=tuple(entry for entry in index.versions if entry.file not in dropped))
 
 

@@ -1,5 +1,7 @@
 """A hash and a range of each large cell, kept in its shard so that an update need not read the cell again."""
 
+from typing import Any
+
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
@@ -24,6 +26,13 @@ def summary_dtype(column: Column) -> np.dtype[np.void]:
     return np.dtype([("hash", "V16"), *ranges])
 
 
+def _empty_range(dtype: np.dtype[Any]) -> tuple[float, float]:
+    """A lowest and a highest that any value replaces."""
+    if dtype.kind == "f":
+        return np.nan, np.nan
+    return (1, 0) if dtype.kind == "b" else (np.iinfo(dtype).max, np.iinfo(dtype).min)
+
+
 class CellSummaries:
     """Takes a column's values in order, in blocks of any size. `found` is whole after the last."""
 
@@ -34,15 +43,7 @@ class CellSummaries:
         self.found = np.zeros(column.length, summary_dtype(column))
         self.found["hash"] = np.void(self._hasher.digest())
         if has_range(column):
-            kind = self.found["low"].dtype
-            limits = (
-                (np.nan, np.nan)
-                if kind.kind == "f"
-                else (1, 0)
-                if kind.kind == "b"
-                else (np.iinfo(kind).max, np.iinfo(kind).min)
-            )
-            self.found["low"], self.found["high"] = limits
+            self.found["low"], self.found["high"] = _empty_range(self.found["low"].dtype)
 
     def add(self, data: Array) -> None:
         values, first = data.view(self._column.type.storage), self._done

@@ -57,10 +57,16 @@ class Shard(Pack):
         return shard
 
     def to_json(self) -> dict[str, Any]:
-        described = self.name, self._rows, self._size, self._digest, self.nbytes, self.storage, self.stamp
-        return dict(
-            zip(("name", "rows", "size", "digest", "nbytes", "storage", "stamp"), described), headers=self.headers
-        )
+        return {
+            "name": self.name,
+            "rows": self._rows,
+            "size": self._size,
+            "digest": self._digest,
+            "nbytes": self.nbytes,
+            "storage": self.storage,
+            "stamp": self.stamp,
+            "headers": self.headers,
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         """Another host may number the file differently."""

@@ -20,6 +20,7 @@ PAGE = 4096
 CHUNK_SIDE = 32
 _ROW_CHUNK_BYTES = 8 << 10
 _FEWEST_SHARING_ROWS = 4  # fewer rows compress little better together than alone
+_NEEDING_CHUNKS = ("chunks", "compression", "shuffle", "fletcher32", "scaleoffset", "maxshape")
 _DATASET_OPTIONS = (
     "chunks compression compression_opts shuffle fletcher32 scaleoffset maxshape fillvalue fill_time track_times "
     "track_order allow_unknown_filter"
@@ -138,10 +139,7 @@ def _allocate(
         chunks = options.get("chunks")
         fits = isinstance(chunks, tuple) and len(chunks) == len(stream.shape)
         options["chunks"] = tuple(map(min, options["chunks"], stream.shape)) if fits else True
-    if any(
-        options.get(key) not in (None, False)
-        for key in ("chunks", "compression", "shuffle", "fletcher32", "scaleoffset", "maxshape")
-    ):
+    if any(options.get(key) not in (None, False) for key in _NEEDING_CHUNKS):
         if options.get("chunks") in (None, True):
             options["chunks"] = _chunk_shape(column, stream, style.volumes.get(column.name))
         with h5py_options(f"`col_kwds` for {column.name!r}"):
