@@ -65,9 +65,8 @@ class Coverage:
         return np.ones(len(self.inputs), np.int64) if self.counts is None else self.counts
 
     def input_of(self, row: int) -> int:
-        return int(
-            self.inputs[row if self.counts is None else int(np.searchsorted(np.cumsum(self.counts), row, "right"))]
-        )
+        entry = row if self.counts is None else int(np.searchsorted(np.cumsum(self.counts), row, "right"))
+        return int(self.inputs[entry])
 
     def take(self, entries: Array) -> Coverage:
         counts, ledger = (None if found is None else found[entries] for found in (self.counts, self.ledger))

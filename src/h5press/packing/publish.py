@@ -104,10 +104,8 @@ def publish_folder(job: Job, checked: Checked, rows: Runs) -> int:
             upload(str(path), str(job.bucket / VERSIONS / name))
         else:
             _make_lasting(job, path, shards)
-        _commit(
-            job,
-            history.pruned(job.output, history.with_current(job.index, Entry(name, checked.verified.digest)), job.keep),
-        )
+        index = history.with_current(job.index, Entry(name, checked.verified.digest))
+        _commit(job, history.pruned(job.output, index, job.keep))
     return path.stat().st_size + sum(shard.stored_bytes for shard in shards)
 
 
@@ -117,8 +115,9 @@ def _make_lasting(job: Job, version: Path, shards: list[Shard]) -> None:
         make_read_only(new)
         sync(new)
     sync(job.local / SHARDS)
-    for folder in (job.local, *[job.local.parent] * (not job.index.number)):
-        sync(folder)
+    sync(job.local)
+    if not job.index.number:
+        sync(job.local.parent)
 
 
 def _commit(job: Job, index: Index) -> None:

@@ -30,9 +30,12 @@ class _Version(NamedTuple):
     def columns(self, given: str | list[str] | None) -> list[str]:
         known = list(self.table.schema.columns)
         names = known if given is None else [given] if isinstance(given, str) else given
-        for name in (name for name in names if find_column(name, known) is None):
-            raise RecipeError(f"`checks` names {name!r}, which the rows lack.{suggest(name, known)}")
-        return [find_column(name, known) or name for name in names]
+        columns = []
+        for name in names:
+            if (column := find_column(name, known)) is None:
+                raise RecipeError(f"`checks` names {name!r}, which the rows lack.{suggest(name, known)}")
+            columns.append(column)
+        return columns
 
     def rows_where(self, name: str, test: Callable[[Cells], Array]) -> tuple[int, str]:
         """How many they are, and some of them."""
@@ -52,15 +55,17 @@ def _any_value(test: Callable[[Array], Array]) -> Callable[[Cells], Array]:
 
 
 def _no_nans(version: _Version, given: Any) -> Iterator[str]:
-    for name in (name for name in version.columns(given) if version.statistics[name].get("nans")):
-        count, examples = version.rows_where(name, _any_value(np.isnan))
-        yield f"{name!r} has NaN in {count:,} rows, such as:{examples}"
+    for name in version.columns(given):
+        if version.statistics[name].get("nans"):
+            count, examples = version.rows_where(name, _any_value(np.isnan))
+            yield f"{name!r} has NaN in {count:,} rows, such as:{examples}"
 
 
 def _no_missing(version: _Version, given: Any) -> Iterator[str]:
-    for name in (name for name in version.columns(given) if version.table.schema.columns[name].missing):
-        count, examples = version.rows_where(name, lambda cells: ~cells.mask())
-        yield f"{name!r} is None in {count:,} rows, such as:{examples}"
+    for name in version.columns(given):
+        if version.table.schema.columns[name].missing:
+            count, examples = version.rows_where(name, lambda cells: ~cells.mask())
+            yield f"{name!r} is None in {count:,} rows, such as:{examples}"
 
 
 def _min_rows(version: _Version, least: float) -> Iterator[str]:
@@ -69,10 +74,11 @@ def _min_rows(version: _Version, least: float) -> Iterator[str]:
 
 
 def _min_class_share(version: _Version, least: float) -> Iterator[str]:
-    counted = {name: version.statistics.get(name, {}).get("counts") for name in version.table.classes}
-    if not any(counted.values()):
+    found = {name: version.statistics.get(name, {}).get("counts") for name in version.table.classes}
+    counted = {name: counts for name, counts in found.items() if counts}
+    if not counted:
         raise RecipeError("`min_class_share` needs a column with one class a row. Give one the kind `class`.")
-    for name, counts in ((name, counts) for name, counts in counted.items() if counts):
+    for name, counts in counted.items():
         total = max(1, sum(counts.values()))
         if rare := [f"{label} ({count / total:.2%})" for label, count in counts.items() if count < least * total]:
             listed = ", ".join(rare[:_EXAMPLES])
@@ -102,9 +108,8 @@ _BUILT_IN: dict[str, Callable[[_Version, Any], Iterator[str]]] = {
 def _failures(job: Job, version: _Version, previous: Table | None) -> Iterator[str]:
     for check in job.recipe.checks or ():
         if isinstance(check, dict):
-            yield from (
-                f"{name}: {cause}" for name, given in check.items() for cause in _BUILT_IN[name](version, given)
-            )
+            for name, given in check.items():
+                yield from (f"{name}: {cause}" for cause in _BUILT_IN[name](version, given))
             continue
         datasets = [table and h5press.HDFDataset.of_table(table) for table in (version.table, previous)]
         try:
@@ -132,11 +137,9 @@ def check_unpublished(job: Job, draft: Table, locate: Callable[[int], str], new_
         return
     # Where nothing was reused, the rows that are really new are at least those that it has grown by.
     new_rows = draft.length - previous.length if new_rows >= draft.length > previous.length else new_rows
-    for name in (
-        name
-        for name, found in version.statistics.items()
-        if found.get("nans") and before.get(name, {}).get("nans") == 0
-    ):
+    for name, found in version.statistics.items():
+        if not found.get("nans") or before.get(name, {}).get("nans") != 0:
+            continue
         count, examples = version.rows_where(name, _any_value(np.isnan))
         if count > _MOST_NEW_NANS * new_rows:
             raise CheckError(

@@ -16,9 +16,12 @@ from h5press.packing.checks.splits import SplitGuard
 from h5press.packing.evaluate.splits import check_listed_values
 from h5press.packing.job import Job
 from h5press.packing.records import is_worth_publishing, manifest_of, records_of, uses_of
+from h5press.packing.scan import Scanned
 from h5press.packing.write.readback import Verified
 from h5press.sources.split_names import TRAINING
 from h5press.sources.tables.names import find_column
+
+_CONTENT = ("digest", "structure", "columns", "wrapping")
 
 
 @dataclass
@@ -41,10 +44,8 @@ def check_draft(job: Job, verified: Verified) -> Checked | None:
     manifest, uses, ledger = manifest_of(job, verified), uses_of(job, scanned), scanned.covers.ledger
     changed = True
     if previous is not None:
-        changed = any(
-            previous.manifest[name] != manifest[name] for name in ("digest", "structure", "columns", "wrapping")
-        )
-        changed = changed or job.needs_repair or (not scanned.reused and bool(find_damage(previous)))
+        differs = any(previous.manifest[name] != manifest[name] for name in _CONTENT)
+        changed = differs or job.needs_repair or (not scanned.reused and bool(find_damage(previous)))
         if not changed and not is_worth_publishing(job, previous, manifest, ledger, uses):
             return None
         if not job.has_damaged_rows:
@@ -55,19 +56,14 @@ def check_draft(job: Job, verified: Verified) -> Checked | None:
         for name, column in rows.schema.columns.items()
     }
     check_listed_values(job.recipe, classes, None if job.pipeline.batch_transform else rows)
-    _note_surprises(job, statistics)
+    split = find_column("split", list(statistics))
+    split_counts = statistics[split].get("counts", {}) if split else {}
+    _note_surprises(job, split_counts, statistics.get("sample_rate", {}))
 
     def locate(row: int) -> str:
         return f"row {row:,}" if job.source.row_counts is not None else job.source.locate(scanned.covers.input_of(row))
 
-    split = find_column("split", list(statistics))
-    # Rows that were dealt by their whole content cannot be on two sides.
-    is_by_content = job.pipeline.splits_by_identity and scanned.plan.keys is None and not job.source.splits
-    if (
-        split
-        and len(statistics[split].get("counts", ())) > 1
-        and not (is_by_content and not job.pipeline.user_steps and not job.recipe.select)
-    ):
+    if split and len(split_counts) > 1 and not _is_split_by_whole_content(job, scanned):
         shared = rows_in_several_splits(rows, split, job.recipe)
         statistics[split]["shared"] = len(shared)
         if len(shared):
@@ -78,8 +74,15 @@ def check_draft(job: Job, verified: Verified) -> Checked | None:
     return Checked(verified, manifest, records, changed, draft)
 
 
-def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
-    counts = statistics.get(find_column("split", list(statistics)) or "", {}).get("counts", {})
+def _is_split_by_whole_content(job: Job, scanned: Scanned) -> bool:
+    """Then no content can be on two sides."""
+    if job.pipeline.user_steps or job.recipe.select or job.source.splits:
+        return False
+    return job.pipeline.splits_by_identity and scanned.plan.keys is None
+
+
+def _note_surprises(job: Job, counts: dict[str, int], rates: dict[str, Any]) -> None:
+    """`counts` has the rows of each split, and `rates` the statistics of the sample rates."""
     wanted = (job.recipe.split or {}).keys()
     if wanted and counts and not {name.strip().casefold() for name in counts} & {*TRAINING, *map(str.casefold, wanted)}:
         raise RecipeError(
@@ -89,6 +92,5 @@ def _note_surprises(job: Job, statistics: dict[str, dict[str, Any]]) -> None:
     for name in wanted - counts.keys() - {"train"}:
         advice = f" List its values, as in `split: {{{name}: [a, b]}}`." if job.recipe.split_by else ""
         job.note(f"No row fell into the split {name!r}: there are too few rows, or values of `split_by`.{advice}")
-    rates = statistics.get("sample_rate", {})
     if rates.get("min") != rates.get("max"):
         job.note(f"The clips have rates from {rates['min']:,} to {rates['max']:,} Hz. `sample_rate` makes them one.")

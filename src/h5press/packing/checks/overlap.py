@@ -26,9 +26,8 @@ def rows_in_several_splits(rows: Readable, split: str, recipe: Recipe) -> Array:
         return np.zeros(0, np.int64)
     doubtful: Rows = range(rows.length)
     sides, hashes = value_digests(rows, split, doubtful)[0], np.zeros(rows.length, np.uint64)
-    for name in sorted(
-        names, key=lambda name: columns[name].streams["values"].nbytes + 8 * rows.length * columns[name].type.ndim
-    ):
+    costs = {name: columns[name].streams["values"].nbytes + 8 * rows.length * columns[name].type.ndim for name in names}
+    for name in sorted(names, key=costs.__getitem__):
         hashes = scrambled(hashes) + row_digests(rows, [name], doubtful)
         kept = _in_several(hashes, sides)
         doubtful, hashes, sides = positions(doubtful)[kept], hashes[kept], sides[kept]

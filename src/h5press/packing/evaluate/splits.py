@@ -67,10 +67,10 @@ class Dealer:
 
     def _out_of_training(self, before: list[Any], chosen: list[str]) -> list[Any]:
         spelled = {name: str(name).strip().casefold() for name in set(before)}
-        for name in (name for name in spelled if spelled[name] in self._taken or not isinstance(name, str | None)):
+        if clashing := [name for name in spelled if spelled[name] in self._taken or not isinstance(name, str | None)]:
             raise RecipeError(
-                f"The rows have a column 'split' already, with the value {name!r}. Give the new split another name, "
-                "or leave that column out with `select`."
+                f"The rows have a column 'split' already, with the value {clashing[0]!r}. Give the new split another "
+                "name, or leave that column out with `select`."
             )
         return [new if spelled[old] in TRAINING and new != "train" else old for old, new in zip(before, chosen)]
 
@@ -85,5 +85,6 @@ def check_listed_values(recipe: Recipe, classes: dict[str, list[str]], pack: Rea
         found = {text for rows in blocks for text in _as_texts(pack.read([column], rows)[0])}
     else:
         return
-    for value in sorted(listed.keys() - found):
+    if unknown := listed.keys() - found:
+        value = min(unknown)
         raise RecipeError(f"`split` lists {value!r}, which no row has as {column!r}.{suggest(value, sorted(found))}")

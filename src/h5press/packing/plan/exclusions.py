@@ -56,6 +56,10 @@ def _names(source: Source) -> list[str]:
     return list(getattr(source, "column_names", None) or Structure.of(source.item(0)).names)
 
 
+def _first_among(names: list[str], *wanted: str | None) -> str | None:
+    return next(filter(None, (find_column(name, names) for name in wanted if name)), None)
+
+
 def _cells(source: Source, name: str, rows: range) -> Cells:
     if found := source.columns(rows.start, rows.stop):
         return encode(found[1][found[0].names.index(name)])
@@ -79,16 +83,13 @@ def read_exclusions(reading: Reading, pipeline: Pipeline) -> Exclusions:
             ) from None
         return _of_keys([line.strip() for line in lines if line.strip()])
     source = _opened(reading, {})
-    names, wanted = _names(source), filter(None, (recipe.unique, unique_column(recipe)))
-    if name := next(filter(None, (find_column(given, names) for given in wanted)), None):
+    names = _names(source)
+    if name := _first_among(names, recipe.unique, unique_column(recipe)):
         return _of_values(source, name, reading, pipeline)
     if isinstance(source, StoredRows) or source.kind == "folder":
         if (inputs := source.inputs()) and inputs.keys:
             return Exclusions(np.unique(identities_of(inputs.keys)))
-    elif name := next(
-        filter(None, (find_column(given, names) for given in (recipe.key or "path", "key"))),
-        names[0] * (len(names) == 1),
-    ):
+    elif name := names[0] if len(names) == 1 else _first_among(names, recipe.key or "path", "key"):
         source = _opened(reading, {name: "text"})
         return _of_keys([key.strip() for row in range(source.length or 0) if (key := source.item(row)[name])])
     raise RecipeError(

@@ -76,8 +76,9 @@ def open_source(job: Job) -> None:
         raise DataError(f"`user_attrs` cannot be kept: {error}.") from None
     transform = recipe.transform if live.transform is None else live.transform
     batch_transform = recipe.batch_transform if live.batch_transform is None else live.batch_transform
-    for spec in (check for check in recipe.checks or () if isinstance(check, str) and ":" in check):
-        job.check_functions[spec] = code.load(spec, job.code_folder) if not job.only_looks else None
+    for check in recipe.checks or ():
+        if isinstance(check, str):
+            job.check_functions[check] = None if job.only_looks else code.load(check, job.code_folder)
     pipeline = Pipeline(recipe, transform, batch_transform, job.code_folder)
     is_transformed = pipeline.transform is not None
     reading = Reading(

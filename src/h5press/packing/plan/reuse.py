@@ -16,7 +16,6 @@ from h5press.format.damage import find_damage, shard_damage
 from h5press.format.folder.large_cells import has_large_cells
 from h5press.format.folder.version import FolderPack, Shard
 from h5press.format.readable import Direct
-from h5press.format.records import LEDGER
 from h5press.format.runs import grouped
 from h5press.format.table import Table
 from h5press.format.types import ValueType
@@ -48,11 +47,7 @@ def find_reusable(job: Job, checkpoint: Checkpoint, journal: Journal, survey: Ar
     except FileError:
         before = None
     ledgers = [found for found in (before, *(piece.covers.ledger for piece in finished)) if found is not None]
-    current = (
-        identify(job, survey, np.concatenate([np.empty(0, LEDGER), *ledgers]))
-        if survey is not None and ledgers
-        else None
-    )
+    current = identify(job, survey, np.concatenate(ledgers)) if survey is not None and ledgers else None
     job.handle.cache["current"] = current if job.recipe.dry_run else None
     if previous:
         check_same_source(job, previous, before, current)
@@ -128,10 +123,8 @@ def _previous_work(
 
 def _is_quicker_to_parse(job: Job, ledger: Array, current: Array) -> bool:
     """Whether a plain table's rows have mostly lost their neighbours. A sample tells."""
-    is_plain = job.source.kind == "table" and not (
-        job.source.has_files or job.pipeline.user_steps or job.pipeline.tokenizer
-    )
-    if not is_plain or len(current) < _FEWEST_SHUFFLED_ROWS:
+    is_costly = job.source.has_files or job.pipeline.user_steps or job.pipeline.tokenizer
+    if job.source.kind != "table" or is_costly or len(current) < _FEWEST_SHUFFLED_ROWS:
         return False
     pairs = np.random.default_rng(0).integers(len(current) - 1, size=(256, 1)) + np.arange(2)
     first, second = lookup(ledger["fingerprint"], current["fingerprint"][pairs.reshape(-1)]).reshape(-1, 2).T

@@ -49,9 +49,8 @@ def fill_shards(job: Job, layout: Layout) -> Runs:
     function, written = partial(copy_to_shard, job.handle, job.shelf, job.workers.share((copied, edges))), {}
     twin_of = _twin_finder(job)
     job.progress.start("fill", copied.length, "rows")
-    for start, shard in job.workers.map(
-        function, cut_into_shards(copied, job.shard_size, job.workers.count), IO_THREADS
-    ):
+    ranges = cut_into_shards(copied, job.shard_size, job.workers.count)
+    for start, shard in job.workers.map(function, ranges, IO_THREADS):
         written[start] = twin_of(shard)
         job.write_behind.add(written[start].path)
         job.progress.advance(shard.length)
@@ -77,9 +76,8 @@ def adopt_as_shard(job: Job, file: Pack, checksums: Checksums, blocks: BlockHash
     schema, path = file.schema, job.shelf.new_path()
     large = {name: summaries_in(file, name) for name, column in schema.columns.items() if has_large_cells(column)}
     with writing_hdf5(Path(file.path), "r+", libver=("v108", "latest")) as opened:
-        digest = describe_shard(
-            opened, schema, job.style, checksums, large, {"blocks": blocks_record(opened, schema, blocks)}
-        )
+        others = {"blocks": blocks_record(opened, schema, blocks)}
+        digest = describe_shard(opened, schema, job.style, checksums, large, others)
     job.write_behind.wait()
     os.replace(file.path, path)
     trust(Identity.of(path.stat()), str(path))

@@ -46,10 +46,6 @@ def lay_out(job: Job, scanned: Scanned) -> Layout:
         check_paddable(rows.schema, job.recipe.shape_suffix)
     if not job.is_folder or job.source.volumes:
         return Layout(scanned, rows, streams, None)
-    adoptable = [
-        part
-        if isinstance(part, Shard) and part.storage == job.style.storage and part.schema.types == rows.schema.types
-        else None
-        for part in rows.parts
-    ]
+    shards = [part if isinstance(part, Shard) and part.storage == job.style.storage else None for part in rows.parts]
+    adoptable = [shard if shard and shard.schema.types == rows.schema.types else None for shard in shards]
     return Layout(scanned, rows, streams, runs_to_copy(rows, adoptable, job.shard_size, job.keep == Keep()))
