@@ -34,19 +34,19 @@ def list_source(url: str) -> Listing | None:
     if f"{url}/" in packs:
         return None
     names, folder = [name for name in store.listed if not name.startswith(packs)], url
-    while (
-        not (below := [name[len(folder) + 1 :] for name in names if name.startswith(f"{folder}/")]) and folder != root
-    ):
+    while True:
+        below = [name[len(folder) + 1 :] for name in names if name.startswith(f"{folder}/")]
+        if below or folder == root:
+            break
         folder = os.path.dirname(folder)
     if url in store.listed and not (folder == url and below):
         return Listing(store, None, [url])
-    for odd in (path for path in below if "//" in f"/{path}"):
+    if odd := next((path for path in below if "//" in f"/{path}"), None):
         raise RecipeError(f"The object {folder}/{odd} has an empty part in its name, which no file could. Rename it.")
-    paths = (
-        as_listed_locally(below)
-        if folder == url
-        else sorted(matching(url[len(folder) + 1 :], folder, below), key=natural_key)
-    )
+    if folder == url:
+        paths = as_listed_locally(below)
+    else:
+        paths = sorted(matching(url[len(folder) + 1 :], folder, below), key=natural_key)
     if not (below and (paths or folder == url)):
         raise RecipeError(f"The source {url} does not exist: no object has that name, or a name below it.")
     return Listing(store, url if folder == url else None, paths)

@@ -69,8 +69,9 @@ class Declared(FileCells):
 
     def _numbered(self, name: str, cell: Any) -> Any:
         labels, numbers = self._labels(name, cell), self._numbers[name]
-        for label in (label for label in labels if label not in numbers and label not in ("", "-1", "nan", "NA")):
-            raise DataError(f"column {name!r} holds {label!r}, which `classes` does not list")
+        for label in labels:
+            if label not in numbers and label not in ("", "-1", "nan", "NA"):
+                raise DataError(f"column {name!r} holds {label!r}, which `classes` does not list")
         if self.meanings[name] == "class":
             return numbers.get(labels[0])
         return np.array([numbers[label] for label in labels if label in numbers], np.int64)

@@ -62,8 +62,9 @@ class FileCells(MediaSource):
         """`stretch` has the offset and the duration of its audio."""
         photos: list[bytes] = []
         found = {name: self._load_cell(name, row[name], folder, photos, stretch) for name in self.file_columns}
-        for name in (name for name, kind in self.meanings.items() if kind == "boxes"):
-            found |= self._load_boxes(name, row, photos)
+        for name, kind in self.meanings.items():
+            if kind == "boxes":
+                found |= self._load_boxes(name, row, photos)
         loaded: dict[str, Any] = {}
         for name, cell in row.items():
             loaded[name], beside = found.get(name) or (self.plain_cell(cell), {})

@@ -42,11 +42,8 @@ class Folder(MediaSource):
         self.audio_columns = ["audio"] * (self._kind == "audio")
         beside = [] if tables or self._kind == "text" else sidecars_of(self._paths, by_kind["text"] + by_kind[None])
         open_table = sidecar_table if beside else metadata_table
-        table = (
-            open_table(root, tables := tables or beside, self._paths, Reading(recipe, scratch), store)
-            if tables or beside
-            else None
-        )
+        tables = tables or beside
+        table = open_table(root, tables, self._paths, Reading(recipe, scratch), store) if tables else None
         self.metadata = table and Metadata(root, table, self._column)
         self._stretch_columns = stretch_columns(self.metadata.names) if self.metadata and self._kind == "audio" else []
         self._places = self._read_layout({folder_of(path) for others in by_kind.values() for path in others})

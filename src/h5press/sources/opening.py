@@ -135,9 +135,8 @@ def _open_files(location: str, root: str, paths: list[str], reading: Reading, st
     tree, where, is_chosen = Tree(root, paths, store or Files(), reading), shown_path(location), location != root
     archives = list(filter(is_archive, tree.ending(".tar", ".gz", ".tgz", ".zip")))
     if archives and not holds_media(paths) and _are_the_data(archives, paths):
-        if not isinstance(
-            inside := inside_archives(location, replace(tree, paths=sorted(archives, key=natural_key))), Tree
-        ):
+        inside = inside_archives(location, replace(tree, paths=sorted(archives, key=natural_key)))
+        if not isinstance(inside, Tree):
             return inside
         tree, is_chosen, archives = inside, False, []
     if source := recognise(location, tree):
@@ -210,10 +209,9 @@ def _open_hdf5(file: FileRef, key: str | None, recipe: Recipe) -> Source:
         if "item_type" not in table.attrs and all(column.shape is not None for column in columns.values()):
             return _from_arrays({name: table.arrays[name] for name in columns}, file.path)
         return StoredRows(table, list(columns))
-    source = StoredRows(table, list(columns))
     if table.manifest.get("volumes"):
         return Volumes({name: LazyArray(file, column.path) for name, column in columns.items()}, table.path)
-    return source
+    return StoredRows(table, list(columns))
 
 
 def _expanded(arrays: dict[str, str]) -> dict[str, str]:
@@ -273,7 +271,8 @@ def refuse_ignored_options(source: Source, recipe: Recipe) -> None:
         "split_by": ("`split`", bool(recipe.split)),
         "source": ("a recipe without `arrays`", not recipe.arrays),
     }
-    for column in recipe.classes.keys() - source.classes.keys() if isinstance(recipe.classes, dict) else ():
+    if isinstance(recipe.classes, dict) and (unknown := recipe.classes.keys() - source.classes.keys()):
+        column = min(unknown)
         raise RecipeError(f"`classes` names {column!r}, which is no class column.{suggest(column, [*source.classes])}")
     for names, (what, holds) in applies.items():
         for name in names.split():

@@ -72,11 +72,9 @@ class StoredRows(Source):
 
     def records(self) -> dict[str, bytes]:
         """For `join`, which makes sure that the rows were made from the values that they are put beside."""
-        return (
-            {}
-            if self._hashes is None
-            else {"made_from": to_json(self._names), "made_from_hashes": self._hashes.tobytes()}
-        )
+        if self._hashes is None:
+            return {}
+        return {"made_from": to_json(self._names), "made_from_hashes": self._hashes.tobytes()}
 
     def prepare(self, ranges: Sequence[tuple[int, int]]) -> bool:
         """What is about to be read is verified: of a folder pack, only the shards that have those rows."""
@@ -86,7 +84,8 @@ class StoredRows(Source):
         if isinstance(table, FolderPack) and self._rows is None and ranges != [(0, self.length)]:
             wanted = (range(table.edges.searchsorted(a, "right") - 1, table.edges.searchsorted(b)) for a, b in ranges)
             shards = [table.shards[number] for number in {table.runs[run, 0] for runs in wanted for run in runs}]
-        for cause in find_damage(table) if shards is None else filter(None, map(shard_damage, shards)):
+        causes = find_damage(table) if shards is None else map(shard_damage, shards)
+        if cause := next(filter(None, causes), None):
             raise FileError(f"{shown_path(self.location)} is damaged, so it is not copied: {cause}")
         return False
 

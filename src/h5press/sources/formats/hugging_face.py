@@ -56,8 +56,8 @@ def holds_files(dataset: Any) -> bool:
 def as_stream(datasets: Mapping[str, Any], has_splits: bool) -> Any:
     first = next(iter(datasets.values()))
     schema = first.features.arrow_schema
-    for split in (split for split, dataset in datasets.items() if dataset.features != first.features):
-        raise DataError(f"The split {split!r} has other features than the first. Cast them alike, or pack them apart.")
+    if odd := [split for split, dataset in datasets.items() if dataset.features != first.features]:
+        raise DataError(f"The split {odd[0]!r} has other features than the first. Cast them alike, or pack them apart.")
     adds_split = has_splits and "split" not in schema.names
     whole = schema.append(pa.field("split", pa.string())) if adds_split else schema
 

@@ -50,11 +50,9 @@ class Tree:
     def of_kind(self, kind: str) -> list[str]:
         """In the order of the listing."""
         suffixes = {suffix for suffix in self._by_suffix if KINDS.get(suffix) == kind}
-        return (
-            [path for path in self.paths if suffix_of(path) in suffixes]
-            if len(suffixes) > 1
-            else self.ending(*suffixes)
-        )
+        if len(suffixes) > 1:
+            return [path for path in self.paths if suffix_of(path) in suffixes]
+        return self.ending(*suffixes)
 
     def full(self, path: str) -> str:
         return joined(self.root, path) or ""

@@ -27,13 +27,9 @@ def _plain(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
-    return (
-        value.decode(errors="surrogateescape")
-        if isinstance(value, bytes)
-        else None
-        if type(value) is h5py.Empty
-        else value
-    )
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return None if type(value) is h5py.Empty else value
 
 
 @contextmanager
@@ -91,11 +87,12 @@ class RunFiles(ListedSource):
         rows: list[dict[str, Any]] = [{"path": path} for path in paths]
         add_splits(rows, list(map(split_folder, paths)))
         chosen = [name.strip("/") for name in recipe.select or known if name not in rows[0] and name not in attrs]
-        for name in (name for name in chosen if name not in known):
-            raise RecipeError(f"{shown_path(tree.full(paths[0]))} has no dataset {name!r}.{suggest(name, known)}")
-        for name in {*known, *attrs} & rows[0].keys() if not recipe.select else set(chosen) & set(attrs):
+        for name in chosen:
+            if name not in known:
+                raise RecipeError(f"{shown_path(tree.full(paths[0]))} has no dataset {name!r}.{suggest(name, known)}")
+        if twice := set(chosen) & set(attrs) if recipe.select else {*known, *attrs} & rows[0].keys():
             raise RecipeError(
-                f"{shown_path(location)} would have two columns {name!r}. Name the datasets with `select`."
+                f"{shown_path(location)} would have two columns {min(twice)!r}. Name the datasets with `select`."
             )
         declared = [name for name in chosen if name in (recipe.columns or ())]
         stated: list[dict[str, Any]] = [{}] * len(paths)

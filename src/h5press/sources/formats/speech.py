@@ -58,23 +58,15 @@ def read_ljspeech(tree: Tree) -> Listed | None:
     ]
     if not any(is_named) or b"file_name" in head.splitlines()[0].lower():
         return None
-    lines, rows = (
-        [
-            line.rstrip().rstrip("|").split("|")
-            for line in re.split(r"\r\n?|\n", tree.text(tables[0]))
-            if line.strip("| \t")
-        ],
-        [],
-    )
-    for name, *texts in lines[lines[0][0].strip().lower() in ("id", "name", "file", "path") :]:
-        row = {
-            "audio": recording(name),
-            **dict(zip(("text", "normalized_text"), map(str.strip, texts))),
-            "path": recording(name),
-        }
-        rows.append(
-            row if 1 <= len(texts) <= 2 else {**row, BAD: f"its line has {len(texts) + 1} fields, not id|text|text"}
-        )
+    filled = (line for line in re.split(r"\r\n?|\n", tree.text(tables[0])) if line.strip("| \t"))
+    lines = [line.rstrip().rstrip("|").split("|") for line in filled]
+    has_header, rows = lines[0][0].strip().lower() in ("id", "name", "file", "path"), []
+    for name, *texts in lines[1:] if has_header else lines:
+        path = recording(name)
+        row = {"audio": path, **dict(zip(("text", "normalized_text"), map(str.strip, texts))), "path": path}
+        if not 1 <= len(texts) <= 2:
+            row[BAD] = f"its line has {len(texts) + 1} fields, not id|text|text"
+        rows.append(row)
     named = {row["audio"] for row in rows}
     notes = left_out(
         [path for path in tree.of_kind("audio") if path not in named], "recordings that have no transcript"
@@ -132,22 +124,20 @@ def _from_manifests(
     for path, of_path in zip(tables, path_columns(shown_path(tree.root), tables, True)):
         reading = tree.reading._replace(recipe=plain, previous=None, has_costly_rows=False)
         table = TableSource(tree.full(path), {tree.full(path): of_path}, tree.store, reading)
-        start, quoted = (
-            "" if recipe.root else folder_of(path) + folder,
-            _quoted_sentences(tree, path) if renamed else {},
-        )
+        start = "" if recipe.root else folder_of(path) + folder
+        quoted = _quoted_sentences(tree, path) if renamed else {}
         for index in range(table.length or 0):
             try:
                 cells = table.loaded(index)
             except DataError as error:
                 rows.append({column: table.locate(index), BAD: str(error)})
                 continue
-            row = {
-                "audio": os.path.join(start, cells[column] or "") if "://" not in str(cells[column]) else cells[column]
-            }
+            named = cells[column]
+            row = {"audio": named if "://" in str(named) else os.path.join(start, named or "")}
             row |= {renamed.get(name, name): cell for name, cell in cells.items() if name != "audio"}
-            row |= {"text": quoted[cells[column]]} if cells[column] in quoted else {}
-            rows.append(row if cells[column] else {**row, BAD: f"{table.locate(index)} names no recording"})
+            if named in quoted:
+                row["text"] = quoted[named]
+            rows.append(row if named else {**row, BAD: f"{table.locate(index)} names no recording"})
     if (
         not tree.of_kind("audio")
         and not recipe.root

@@ -36,11 +36,8 @@ def read_yolo(tree: Tree) -> Listed | None:
         raise DataError(f"{shown_path(tree.root)} has both {settings[0]} and {settings[1]}. Name one as the source.")
     if settings and (tree.ending(".txt") or tree.paths == settings):  # a classifier's folders have no labels
         return _with_settings(tree, settings[0])
-    if (
-        tree.reading.recipe.tokenizer
-        or not (images := tree.of_kind("image"))
-        or not (texts := set(tree.ending(".txt")))
-    ):
+    texts = set(tree.ending(".txt"))
+    if tree.reading.recipe.tokenizer or not texts or not (images := tree.of_kind("image")):
         return None
     labels = {image: next(filter(texts.__contains__, _label_paths(image)), None) for image in images}
     heads = filter(bytes.strip, map(tree.head, filter(None, labels.values())))
@@ -48,8 +45,8 @@ def read_yolo(tree: Tree) -> Listed | None:
         return None
     named = [path for path in tree.ending(".txt", ".names", ".labels") if os.path.basename(path).lower() in _NAME_FILES]
     lists = [[line.strip() for line in tree.text(path).splitlines() if line.strip()] for path in named]
-    for path in (path for path, names in zip(named, lists) if names != lists[0]):
-        raise DataError(f"{shown_path(tree.root)}: {path} and {named[0]} list other classes. Pack them apart.")
+    if odd := [path for path, names in zip(named, lists) if names != lists[0]]:
+        raise DataError(f"{shown_path(tree.root)}: {odd[0]} and {named[0]} list other classes. Pack them apart.")
     names = lists[0] if lists else None
     listed = _listed(tree, list(labels.items()), names, sorted(texts))
     add_splits(listed.rows, list(map(split_folder, labels)))
@@ -68,7 +65,7 @@ def _with_settings(tree: Tree, path: str) -> Listed:
         raise DataError(f"{where} describes poses, and only boxes are read. Pack those from a table.")
     pairs, splits, texts = list[tuple[str, str | None]](), [], dict[str, set[str]]()
     notes = []
-    for split in (name for name in ("train", "val", "valid", "validation", "test") if settings.get(name)):
+    for split in filter(settings.get, ("train", "val", "valid", "validation", "test")):
         for entry in settings[split] if isinstance(settings[split], list) else [settings[split]]:
             if not (images := _images_of(tree, folder_of(path), str(settings.get("path") or ""), str(entry))):
                 if split != "test":  # which Roboflow names in any case

@@ -41,8 +41,9 @@ class TableColumns:
         self.classes: dict[str, list[str]] = {}
         self.notes: list[str] = []
         self._numbers: dict[str, dict[str, int]] = {}
-        for name in (name for name, kind in self.meanings.items() if kind in CLASS_KINDS):
-            self._number_classes(name, stored.get(name))
+        for name, kind in self.meanings.items():
+            if kind in CLASS_KINDS:
+                self._number_classes(name, stored.get(name))
 
     def _stored_classes(self) -> dict[str, list[str]]:
         """A column whose classes the files name is a class column, unless the recipe says otherwise."""

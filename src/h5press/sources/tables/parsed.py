@@ -110,13 +110,11 @@ class ParsedTable:
 
     def _stamp(self, path: str, store: Files) -> str:
         reader, (status, is_trusted) = self.reader, stamp_files([path], store)
+        if not is_trusted:
+            return ""
         options = [getattr(reader.recipe, name) for name in ("select", "columns", "key", "header", "encoding")]
         way = h5press.__version__, pa.__version__, reader.hashes_rows, reader.reads_whole_rows, reader.is_transformed
-        return (
-            xxh3_64_hexdigest(ascii((path, self._from_paths[path], status, options, way)).encode())
-            if is_trusted
-            else ""
-        )
+        return xxh3_64_hexdigest(ascii((path, self._from_paths[path], status, options, way)).encode())
 
     @contextmanager
     def _reading(self, files: dict[str, File], scratch: Path) -> Iterator[Iterator[Iterator[Batch]]]:
@@ -191,15 +189,15 @@ class ParsedTable:
     def records(self) -> dict[str, bytes]:
         """What lets the next run leave the unchanged files unread."""
         findings: dict[str, int] = {}
-        listed = [
-            [file.stamp, at, file.batches, file.labels, self.starts[self.numbers[path].start]]
-            for path, file in self.files.items()
-            if file.stamp and (at := findings.setdefault(json.dumps(file.findings), len(findings))) >= 0
-        ]
-        records = (
-            {"files": to_json({"names": self._names, "findings": list(findings), "files": listed})} if listed else {}
-        )
-        if listed and self.reader.hashes_rows:
+        listed = []
+        for path, file in self.files.items():
+            if file.stamp:
+                at = findings.setdefault(json.dumps(file.findings), len(findings))
+                listed.append([file.stamp, at, file.batches, file.labels, self.starts[self.numbers[path].start]])
+        if not listed:
+            return {}
+        records = {"files": to_json({"names": self._names, "findings": list(findings), "files": listed})}
+        if self.reader.hashes_rows:
             records["row_hashes"] = b"".join(self._hashes[path].data for path in self.files)
         return records
 

@@ -3,7 +3,7 @@
 import bisect
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -36,6 +36,12 @@ from h5press.storage.remote.buckets import common_folder
 
 _STRETCH = "\0stretch"
 _WINDOW_ROWS = 1024
+_READERS: dict[str, Callable[[Recipe], TableReader]] = {
+    "csv": CsvReader,
+    "jsonl": JsonLinesReader,
+    "parquet": ParquetReader,
+    "arrow": ArrowFileReader,
+}
 
 
 class _Window(NamedTuple):
@@ -76,9 +82,7 @@ class TableSource(FileCells):
         self._stretch_columns = stretch_columns(self._columns.names) if "audio" in self.kinds else []
         self._window: _Window | None = None
         self._held: tuple[int, dict[str, Any]] = -1, {}
-        self._keys = (
-            self._read_keys(self._key_column, None if self.has_files else previous) if self._key_column else None
-        )
+        self._keys = self._read_keys(self._key_column, previous) if self._key_column else None
         if self.has_files and (is_bucket_url(recipe.root or location) or self._names_urls()):
             self._list_objects()
         if recipe.size or recipe.max_size:
@@ -106,7 +110,7 @@ class TableSource(FileCells):
     def _read_keys(self, column: str, previous: Table | None) -> list[str]:
         parsed, keys, before = self._parsed, list[str](), list[str]()
         with suppress(FileError):
-            if previous and any(file.known_from is not None for file in parsed.files.values()):
+            if previous and not self.has_files and any(file.known_from is not None for file in parsed.files.values()):
                 before = previous.json_record("keys", [])
         for path, file in parsed.files.items():
             known = [] if file.known_from is None else before[file.known_from : file.known_from + file.rows]
@@ -115,9 +119,9 @@ class TableSource(FileCells):
                 continue
             done = 0
             for number in parsed.numbers[path]:
-                hashes = parsed.hashes(path)[done : (done := done + int(parsed.counts[number]))]
+                start, done = done, done + int(parsed.counts[number])
                 spelled = find_column(column, parsed.outline(number).names) or column  # files may differ in case
-                keys += keys_in(self._columns.as_read(number, spelled), hashes)
+                keys += keys_in(self._columns.as_read(number, spelled), parsed.hashes(path)[start:done])
         return numbered_repeats(spelled_alike(keys) if self._columns.meanings.get(column) in FILE_KINDS else keys)
 
     def _names_urls(self) -> bool:
@@ -130,8 +134,9 @@ class TableSource(FileCells):
         by_bucket: dict[str, list[str]] = defaultdict(list)
         for url in filter(is_bucket_url, chain.from_iterable(map(self.files, range(self.length or 0)))):
             by_bucket["/".join(url.split("/")[:3])].append(url)
-        for urls in () if self.store.members else by_bucket.values():
-            self.store.list_below(common_folder(urls))
+        if not self.store.members:
+            for urls in by_bucket.values():
+                self.store.list_below(common_folder(urls))
 
     @property
     def column_names(self) -> list[str]:
@@ -234,15 +239,15 @@ class TableSource(FileCells):
             if parsed.has_errors and parsed.outline(number).errors:
                 return None
             first = parsed.starts[number]
+            rows = slice(max(0, start - first), stop - first)
             try:
-                parts.append(
-                    list(map(to_cells, self._finished(number, slice(max(0, start - first), stop - first)).values()))
-                )
+                parts.append(list(map(to_cells, self._finished(number, rows).values())))
             except DataError:
                 return None  # reading row by row names the culprit
         found = list(map(concatenate, zip(*parts)))
-        for cells in found if len(parts) == 1 else ():
-            cells.values = cells.values.copy()  # a transform may write into them
+        if len(parts) == 1:
+            for cells in found:
+                cells.values = cells.values.copy()  # a transform may write into them
         return Structure.flat(self.column_names), found
 
     def loaded(self, index: int) -> dict[str, Any]:
@@ -279,9 +284,7 @@ def _reader_for(location: str, paths: Iterable[str], recipe: Recipe) -> TableRea
     formats = set(map(table_format, paths))
     if len(formats) > 1:
         raise DataError(f"{shown_path(location)} mixes {' and '.join(sorted(map(str, formats)))} files. Use a glob.")
-    return {"csv": CsvReader, "jsonl": JsonLinesReader, "parquet": ParquetReader, "arrow": ArrowFileReader}[
-        str(formats.pop())
-    ](recipe)
+    return _READERS[str(formats.pop())](recipe)
 
 
 def _frame_reader(frame: Any, recipe: Recipe) -> TableReader:
