@@ -12,6 +12,7 @@ import pytest
 from helpers import Keyed, assert_same, pack, run, save_image, update
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
 from torch.utils.data import DataLoader
 
 import h5press
@@ -292,3 +293,65 @@ def test_rows_that_a_batch_transform_has_reordered_are_not_joined(step, seed):
             left.join(right)
     else:
         np.testing.assert_allclose(left.join(right)["y"], left["x"], atol=1)
+
+
+def test_rows_that_have_lost_their_keys_do_not_regain_them_downstream():
+    table("t.csv", "id,x", enumerate(range(8)))
+    left = pack("t.csv", "left.h5", key="id")
+    pack("left.h5", "largest.h5", batch_transform=lambda batch: {"y": [batch["x"].max()]}, batch_size=2)
+    with pytest.raises(H5pressError, match="lost their keys"):
+        pack("largest.h5", "copy.h5").join(left)
+    Path("drop.txt").write_text("0")
+    with pytest.raises(H5pressError, match="which rows lose"):
+        pack("largest.h5", exclude="drop.txt")
+
+
+def test_a_bare_list_of_keys_excludes_its_first_too():
+    table("t.csv", "id,x", [["ann", 1], ["bob", 2], ["cy", 3]])
+    Path("drop.csv").write_text("ann\nbob\n")
+    assert pack("t.csv", key="id", exclude="drop.csv")["id"] == ["cy"]
+
+
+def test_exclusions_whose_classes_are_numbered_differently_are_refused():
+    options = {"columns": {"c": "class"}, "classes": ["1", "2", "3"]}
+    table("t.csv", "c,x", [[1, 10], [2, 20], [3, 30]])
+    table("test.csv", "c,x", [[2, 0]])
+    pack("test.csv", "other.h5", columns=options["columns"])
+    for exclude in ("test.csv", "other.h5"):
+        with pytest.raises(H5pressError, match="do not number the classes"):
+            pack("t.csv", unique="c", exclude=exclude, **options)
+    pack("test.csv", "alike.h5", **options)
+    assert pack("t.csv", unique="c", exclude="alike.h5", **options)["x"].tolist() == [10, 30]
+
+
+@pytest.mark.parametrize(("values", "dtype"), [(np.eye(2, dtype=np.int64), "int32"), (np.r_[0.1, 0.2], "float32")])
+def test_exclusions_of_another_dtype_are_refused(values, dtype):
+    options = {"unique": "v", "exclude": "test.h5", "dtypes": {"v": dtype}}
+    pack({"v": values[:1]}, "test.h5")
+    with pytest.raises(H5pressError, match=f"dtypes: {{v: {dtype}}}"):
+        pack({"v": values}, **options)
+    pack({"v": values[:1]}, "test.h5", dtypes=options["dtypes"])
+    assert pack({"v": values}, **options).summary.excluded == 1
+
+
+def test_exclusions_from_another_tokenizer_are_refused():
+    for words in ("ab", "ba"):
+        Tokenizer(models.WordLevel({word: at for at, word in enumerate(words)}, "a")).save(f"{words}.json")
+    rows, options = [{"text": "a", "x": 1}, {"text": "b", "x": 2}], {"unique": "text", "exclude": "test.h5"}
+    pack(rows[:1], "test.h5", tokenizer="ba.json")
+    assert pack(rows, tokenizer="ba.json", **options)["x"].tolist() == [2]
+    with pytest.raises(H5pressError, match="another tokenizer"):
+        pack(rows, tokenizer="ab.json", **options)
+
+
+def test_a_tightened_range_is_checked_on_a_column_that_is_named_like_a_secret():
+    table("t.csv", "token_count", [[1], [900]])
+    update("t.csv", checks={"range": {"token_count": [0, 1000]}})
+    with pytest.raises(H5pressError, match="not within 0 and 512"):
+        update("t.csv", checks={"range": {"token_count": [0, 512]}})
+
+
+def test_no_nans_looks_at_complex_numbers():
+    pack({"z": np.array([1j, 2])}, checks="no_nans")
+    with pytest.raises(H5pressError, match="has NaN in 1 rows"):
+        pack({"z": np.array([1j, np.nan])}, checks="no_nans")

@@ -100,7 +100,7 @@ def manifest_of(job: Job, verified: Verified) -> dict[str, Any]:
         "tokenizer": rule.get("the tokenizer") or job.source.tokenizer,
         "checks": as_recorded(job, job.recipe.checks),
         "compared": scanned.sifted.compared,
-        "rows_follow_keys": _rows_follow_keys(job, scanned),
+        "rows_follow_keys": job.source.rows_follow_keys and _rows_follow_keys(job, scanned),
         "wrapping": preparation.wrapping_of(job),
         "mixed": {
             name: [(found, index if counts is None else int(counts[:index].sum())) for found, index in seen.items()]

@@ -115,10 +115,7 @@ class Sieve:
             return None
         if (name := find_column(wanted, names)) is None:
             raise RecipeError(f"`unique` names {wanted!r}, which the evaluated rows lack.{suggest(wanted, names)}")
-        if len(job.exclusions.values) and job.exclusions.are_numbers != self._rows.schema.columns[name].type.is_number:
-            raise DataError(
-                f"{name!r} holds numbers in only one of the rows and `exclude`. Give it a kind with `columns`."
-            )
+        job.exclusions.check_comparable(name, self._rows.schema.columns[name].type, job.source.classes.get(name))
         return name
 
     def _dropped_before(self, is_reused: Array) -> tuple[Array, Array]:
@@ -133,7 +130,7 @@ class Sieve:
         job, counts = self._job, self._covers.rows_each()
         if keys is None:
             raise RecipeError("`exclude` lists keys, and these rows have none. Name their column with `key`.")
-        if job.pipeline.batch_transform and counts.max() > 1:
+        if not job.source.rows_follow_keys or (job.pipeline.batch_transform and counts.max() > 1):
             raise RecipeError("`exclude` lists keys, which rows lose where `batch_transform` reorders or drops some.")
         found = _among(identities_of(keys), job.exclusions.keys)
         if not found.any():

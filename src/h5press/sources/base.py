@@ -125,6 +125,8 @@ class Source:
     form = "Python rows"
     """What it was taken for, for the summary."""
     is_from_arrow = False
+    rows_follow_keys = True
+    """False for a pack whose rows a `batch_transform` has parted from their keys."""
     splits: Sequence[str] = ()
     audio_columns: Sequence[str] = ()
 

@@ -49,6 +49,7 @@ class StoredRows(Source):
         self.info, self.user_attrs = table.value_record("info"), table.value_record("user_attrs")
         self.tokenizer, self.form = table.tokenizer, "a pack" if table.manifest else "an HDF5 table"
         self.upstream = [table.provenance] if table.manifest else []
+        self.rows_follow_keys = table.manifest.get("rows_follow_keys", True)
         self._hashes: Array | None = None
         self.classes = {name: classes for name, classes in table.classes.items() if name in self._names}
 

@@ -14,7 +14,7 @@ from h5press.format.table import Table
 from h5press.format.types import as_numbers
 from h5press.packing.job import Job
 from h5press.packing.provenance import as_recorded
-from h5press.recipe import suggest
+from h5press.recipe import MASK, suggest
 from h5press.sources import code
 from h5press.sources.tables.names import find_column
 from h5press.storage.files import Array
@@ -56,9 +56,11 @@ def _any_value(test: Callable[[Array], Array]) -> Callable[[Cells], Array]:
 
 def _no_nans(version: _Version, given: Any) -> Iterator[str]:
     for name in version.columns(given):
-        if version.statistics[name].get("nans"):
+        is_uncounted = "complex" in version.table.schema.columns[name].type.dtype
+        if is_uncounted or version.statistics[name].get("nans"):
             count, examples = version.rows_where(name, _any_value(np.isnan))
-            yield f"{name!r} has NaN in {count:,} rows, such as:{examples}"
+            if count:
+                yield f"{name!r} has NaN in {count:,} rows, such as:{examples}"
 
 
 def _no_missing(version: _Version, given: Any) -> Iterator[str]:
@@ -149,6 +151,7 @@ def check_unpublished(job: Job, draft: Table, locate: Callable[[int], str], new_
 
 
 def check_published(job: Job, current: Table) -> None:
-    """Where nothing has changed but the checks."""
-    if job.recipe.checks and as_recorded(job, job.recipe.checks) != current.manifest.get("checks"):
+    """Where nothing has changed but the checks. Bounds of a column that is named like a secret are not recorded."""
+    recorded = as_recorded(job, job.recipe.checks)
+    if recorded and (recorded != current.manifest.get("checks") or MASK in str(recorded)):
         _run(job, _Version(current, current.json_record("statistics"), "row {}".format), None)

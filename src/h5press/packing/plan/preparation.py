@@ -104,7 +104,7 @@ def open_source(job: Job) -> None:
         source.item(0)  # which explains why it cannot
     if source.length == 0:
         raise DataError(f"{shown_path(source.location)} is empty: there is nothing to pack.")
-    job.exclusions = read_exclusions(reading, pipeline)
+    job.exclusions = read_exclusions(reading, source, pipeline)
     job.understood = source.understood
     for note in source.notes:
         job.note(note)
