@@ -19,7 +19,8 @@ def is_made_up(run_name: str) -> bool:
     from coolname.data import config
 
     def words(name: str) -> set[str]:
-        return set(config[name].get("words", ())).union(*map(words, config[name].get("lists", ())))
+        entry: Any = config[name]
+        return set(entry.get("words", ())).union(*map(words, entry.get("lists", ())))
 
     adjective, _, animal = run_name.partition("-")
     return adjective in words("adj_any") and animal in words("subj")

@@ -25,7 +25,7 @@ def shards(monkeypatch):
     monkeypatch.setattr(planning, "first_difference", lambda *_: None)
     update(ROWS, "train/").close()
     with update(ROWS, "train/", shard_size=41_000, keep=0) as ds:
-        paths = [Path(shard.path) for shard in ds._view.joined.first.shards]
+        paths = [Path(shard.path) for shard in ds._view.packs.first.shards]
     for path in Path("train").rglob("*.h5"):
         assert not path.stat().st_mode & 0o222
         path.chmod(0o644)

@@ -162,7 +162,7 @@ def test_many_nights_keep_the_pack_small_and_its_shards_few():
             rows[at] = {**rows[at], "text": f"night {night}"}
         del rows[chooser.integers(len(rows))]
         ds = update(rows, "train/", keep=1)
-        shards = [len(HDFDataset(shard.path)) for shard in ds._view.joined.first.shards]
+        shards = [len(HDFDataset(shard.path)) for shard in ds._view.packs.first.shards]
         assert sum(shards) < 2 * len(rows) and len(shards) < 40
     assert_same(list(ds), list(rows))
     assert ds.digest == pack(rows, "clean/").digest
@@ -172,7 +172,7 @@ def test_many_short_runs_are_joined():
     rows = Keyed({"id": number} for number in range(5000))
     update(rows, "train/")
     ds = update(Keyed(rows[::-1]), "train/")
-    assert ds["id"].tolist() == list(range(5000))[::-1] and len(ds._view.joined.first.runs) == 1
+    assert ds["id"].tolist() == list(range(5000))[::-1] and len(ds._view.packs.first.runs) == 1
 
 
 def test_keep_0_leaves_no_removed_row_on_the_disk():

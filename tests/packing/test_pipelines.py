@@ -355,3 +355,29 @@ def test_no_nans_looks_at_complex_numbers():
     pack({"z": np.array([1j, 2])}, checks="no_nans")
     with pytest.raises(H5pressError, match="has NaN in 1 rows"):
         pack({"z": np.array([1j, np.nan])}, checks="no_nans")
+
+
+@pytest.mark.parametrize("middle", ["b.h5", "b/"])
+def test_a_join_sees_a_change_two_steps_back(middle):
+    def update_first(x, label):
+        table("t.csv", "id,x,label", [("p", x, label), ("q", 2, 0)])
+        return update("t.csv", "a.h5", key="id")
+
+    def update_others():
+        update("a.h5", middle, lambda row: {"y": 2 * row["x"]}, select="x")
+        return update(middle, "c.h5", lambda row: {"z": row["y"] + 1})
+
+    update_first(1, 0)
+    last = update_others()
+    assert update_first(1, 1).join(last)["z"].tolist() == [3, 5]
+    with pytest.raises(H5pressError, match="made from other values of x"):
+        update_first(7, 1).join(last)
+    assert update_first(7, 1).join(update_others())["z"].tolist() == [15, 5]
+
+
+def test_status_knows_that_a_new_check_would_fail(photos):
+    Path("r.yaml").write_text("source: photos\noutput: out.h5\nchecks: [min_rows=20]")
+    pack(photos)
+    assert [(found.state, "12 rows, and not 20" in found.reason) for found in statuses(["r.yaml"])] == [
+        ("failed", True)
+    ]

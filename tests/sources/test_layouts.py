@@ -205,3 +205,11 @@ def test_a_url_is_never_a_local_path(url):
     with pytest.raises(H5pressError, match="cannot be used here"):
         h5press.HDF5Handler.save(url, "a", {})
     assert "cannot be used here" in run("pack", "t.csv", url, status=2).stderr and not list(Path().iterdir())
+
+
+def test_the_index_of_a_streaming_dataset_is_not_taken_for_its_data():
+    Path("chunks").mkdir()
+    Path("chunks/index.json").write_text('{"version": 2}')
+    Path("chunks/shard.00000.mds").write_bytes(bytes(99))
+    with pytest.raises(H5pressError, match="Open it with its own library"):
+        pack("chunks")

@@ -8,6 +8,7 @@ from typing import Literal
 from h5press.errors import H5pressError
 from h5press.format.opening import open_pack
 from h5press.packing.chains import chain_of
+from h5press.packing.checks.declared import check_published
 from h5press.packing.job import Job
 from h5press.packing.plan.planning import make_plan
 from h5press.packing.workspace import open_job_to_look
@@ -46,25 +47,13 @@ def _status(recipe: Recipe, upstream: Status | None) -> Status:
             if job.has_output:
                 table = open_pack(str(job.output))
                 age = datetime.datetime.now(datetime.UTC) - datetime.datetime.fromisoformat(table.manifest["created"])
-                found = Status(
-                    found.recipe,
-                    "current",
-                    "",
-                    0,
-                    int(age.total_seconds()),
-                    table.length,
-                    table.stored_bytes,
-                    table.digest,
-                )
+                facts = int(age.total_seconds()), table.length, table.stored_bytes, table.digest
+                found = Status(found.recipe, "current", "", 0, *facts)
             with suppress(FileNotFoundError):
                 return replace(found, state="failed", reason=job.failure_note.read_text("utf-8"))
             if found.state == "current" and upstream and upstream.state != "current":
-                return replace(
-                    found,
-                    state="stale",
-                    reason=f"{upstream.recipe} is {upstream.state}.",
-                    stale_rows=upstream.stale_rows,
-                )
+                reason = f"{upstream.recipe} is {upstream.state}."
+                return replace(found, state="stale", reason=reason, stale_rows=upstream.stale_rows)
             return _planned(job, found) if found.state == "current" else found
         except (H5pressError, FileNotFoundError) as error:
             return replace(found, state="failed", reason=f"A run would stop: {error}")
@@ -74,6 +63,8 @@ def _planned(job: Job, current: Status) -> Status:
     make_plan(job)
     assert job.summary is not None
     if not job.summary.changed:
+        if job.previous:
+            check_published(job, job.previous)
         return current
     reason = " ".join(note for note in job.notes if note not in job.source.notes)
     return replace(

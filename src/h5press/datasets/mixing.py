@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from h5press.datasets.joined import Joined
+from h5press.datasets.concatenated import Concatenated
 from h5press.datasets.loading.loader import SOURCE, Loader, refuse_own_items
 from h5press.datasets.loading.ordering import Part, checked_weights
 from h5press.datasets.rows import HDFDataset
@@ -69,7 +69,7 @@ def _joined_rows(datasets: Sequence[HDFDataset], parts: list[Part]) -> HDFDatase
                 raise RecipeError(f"Datasets 0 and {number} differ in `{name}`. Open them alike.")
     if SOURCE in first.names and not options.as_tuple:
         raise DataError(f"A mix adds {SOURCE!r} to its batches, and that is a column. Leave it out with select().")
-    whole, edges = copy.copy(datasets[0]), np.cumsum([0, *(view.joined.length for view in views)])
+    whole, edges = copy.copy(datasets[0]), np.cumsum([0, *(view.packs.length for view in views)])
     whole._files = [file for dataset in datasets for file in dataset._files]
     whole._held = [file for dataset in datasets for file in dataset._held]
     whole._mixed = _shared_structure(datasets), parts, list(map(copy.copy, datasets))
@@ -85,9 +85,9 @@ def _joined_rows(datasets: Sequence[HDFDataset], parts: list[Part]) -> HDFDatase
 
 def _shared_structure(datasets: Sequence[HDFDataset]) -> Structure:
     """The stored columns that all of them have, so that `weights` or `balance` can name one that is not selected."""
-    first, *others = (dataset._view.joined for dataset in datasets)
+    first, *others = (dataset._view.packs for dataset in datasets)
 
-    def is_alike_in(other: Joined, name: str) -> bool:
+    def is_alike_in(other: Concatenated, name: str) -> bool:
         has_type = name in other.columns and other.columns[name].type == first.columns[name].type
         return has_type and other.first.classes.get(name) == first.first.classes.get(name)
 

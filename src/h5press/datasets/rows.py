@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from xxhash import xxh3_64_hexdigest
 
 from h5press.datasets.casting import CASTS, Cast
-from h5press.datasets.joined import Joined
+from h5press.datasets.concatenated import Concatenated
 from h5press.datasets.loading.batches import Batches
 from h5press.datasets.loading.content import Content
 from h5press.datasets.loading.cropping import has_large_rows
@@ -94,9 +94,9 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         )
         self._rows: range | Array | None = None
         self._closed = False
-        for table in self._view.joined.tables if any(ref.is_remote for ref in self._held) else ():
+        for table in self._view.packs.tables if any(ref.is_remote for ref in self._held) else ():
             check_unless_hashed(table)
-        if decode == "bytes" and not any(c.type.leaf in ENCODED_LEAVES for c in self._view.joined.columns.values()):
+        if decode == "bytes" and not any(c.type.leaf in ENCODED_LEAVES for c in self._view.packs.columns.values()):
             raise RecipeError(f'{self.path} keeps no image or audio files, so decode="bytes" has none to give.')
         if split is not None:
             self._rows = self._view.rows_of_split(_names(split))
@@ -107,14 +107,14 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     def _view(self) -> View:
         if self._closed:
             raise FileError(f"{self.path} has been closed. Call open() to read it again.")
-        return View(Joined(self._tables(), self._mixed and self._mixed[0]), self._options)
+        return View(Concatenated(self._tables(), self._mixed and self._mixed[0]), self._options)
 
     def _tables(self) -> list[Table]:
         if self._mixed:
             return [table for dataset in self._mixed[2] for table in dataset._tables()]
         if self._beside:
             left, right, pairing = self._beside
-            return [SideBySide(Joined(left._tables()), Joined(right._tables()), pairing)]
+            return [SideBySide(Concatenated(left._tables()), Concatenated(right._tables()), pairing)]
         if self._given:
             return [self._given]
         return [open_table(shared_ref(path, identity), key) for path, identity, key in self._files]
@@ -170,7 +170,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         self._change(transform=transform)
 
     def _change(self, **options: Any) -> None:
-        view = View(self._view.joined, self._options._replace(**options))
+        view = View(self._view.packs, self._options._replace(**options))
         self._options, self._view = view.options, view
         vars(self).pop("_batches", None)
 
@@ -181,25 +181,25 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     @property
     def digest(self) -> str | None:
         """Of the files' content, whatever is selected from it. None for a file that h5press did not write."""
-        return self._view.joined.digest
+        return self._view.packs.digest
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return self._view.joined.attrs
+        return self._view.packs.attrs
 
     @property
     def info(self) -> Any:
-        found = self._view.joined.value_record("info")
+        found = self._view.packs.value_record("info")
         return {} if found is None else found
 
     @property
     def user_attrs(self) -> Any:
-        return self._view.joined.value_record("user_attrs")
+        return self._view.packs.value_record("user_attrs")
 
     def _class_column(self) -> str | None:
         """A transform may have dropped class columns, or renamed the only one."""
-        known = list(self._view.joined.first.classes)
-        kept = [name for name in known if name in self._view.joined.columns] or known[: len(known) == 1]
+        known = list(self._view.packs.first.classes)
+        kept = [name for name in known if name in self._view.packs.columns] or known[: len(known) == 1]
         return "label" if "label" in kept else next(iter(kept), None)
 
     @property
@@ -209,7 +209,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
     @property
     def classes_by_column(self) -> dict[str, list[str]]:
-        return copy.deepcopy(self._view.joined.first.classes)
+        return copy.deepcopy(self._view.packs.first.classes)
 
     @property
     def class_to_idx(self) -> dict[str, int]:
@@ -219,12 +219,12 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
     def targets(self) -> list[Any]:
         """Each row's class number, as in torchvision's ImageFolder."""
         name = self._class_column()
-        if name is None or name not in self._view.joined.columns:
+        if name is None or name not in self._view.packs.columns:
             raise AttributeError(f"{self.path} has no column of classes")
         return self._view.stored(name, self._stored_rows(range(len(self))))
 
     def __len__(self) -> int:
-        return self._view.joined.length if self._rows is None else len(self._rows)
+        return self._view.packs.length if self._rows is None else len(self._rows)
 
     def _positions(self, index: Any) -> range | Array:
         if isinstance(index, slice) or index is Ellipsis or index is None:
@@ -319,7 +319,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             raise RecipeError("join() takes an HDFDataset without a transform. Set `transform` on what it returns.")
         left, right = self._view, other._view
         own, theirs = (dataset._stored_rows(range(len(dataset))) for dataset in (self, other))
-        pairing, both = pair(left.joined, own, right.joined, theirs, right.stored_names), copy.copy(self)
+        pairing, both = pair(left.packs, own, right.packs, theirs, right.stored_names), copy.copy(self)
         both._beside = copy.copy(self), copy.copy(other), pairing
         if self._options.columns:
             both._options = self._options._replace(columns=tuple(dict.fromkeys([*left.names, *right.names])))
@@ -327,7 +327,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
     @cached_property
     def _keys(self) -> Keys:
-        return Keys(self._view.joined, self._stored_rows(range(len(self))))
+        return Keys(self._view.packs, self._stored_rows(range(len(self))))
 
     def index_of(self, key: Any) -> int:
         """The row that has this key, such as a file's path in its folder. It raises KeyError if none has."""
@@ -344,7 +344,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
         A dataset of several packs gives a list, and a file that is no pack None.
         """
-        found = [table.provenance if table.manifest else None for table in self._view.joined.leaves]
+        found = [table.provenance if table.manifest else None for table in self._view.packs.leaves]
         return found if found[1:] else found[0]
 
     def to_dict(self, raw: bool = False) -> dict[str, Any]:
@@ -361,11 +361,11 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         """
         from h5press.datasets.arrow import is_plain, to_table
 
-        joined = self._view.joined
-        columns = [joined.columns[name] for name in self.column_names if name in joined.columns]
+        packs = self._view.packs
+        columns = [packs.columns[name] for name in self.column_names if name in packs.columns]
         if not any(map(is_plain, columns)):
             raise RecipeError(f"None of these columns of {self.path} is plain numbers or text, so there is no table.")
-        return to_table(joined.rows, filter(is_plain, columns), self._stored_rows(range(len(self))))
+        return to_table(packs.rows, filter(is_plain, columns), self._stored_rows(range(len(self))))
 
     def stats(self, column: str, axis: int | None = None) -> Stats:
         """The `mean`, `std`, `min` and `max` of a column in the selected rows, in float64, before any transform.
@@ -406,7 +406,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         if crop is not None and not isinstance(crop, Mapping):
             raise RecipeError('`crop` names its columns, as in crop={"audio": 48000}.')
         view, batches, grouping = self._view, self._batches, None
-        for table in view.joined.leaves:
+        for table in view.packs.leaves:
             check_unless_hashed(table)
         measured = batches.tokens(bucket) if packed else bucket
         collation = batches.collation(pad or {}, crop or {}, shuffle, measured if packed else None, max_tokens)
@@ -425,36 +425,36 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             parts,
             collation,
             grouping,
-            fetch=partial(self._fetch, whole) if view.joined.is_remote else None,
+            fetch=partial(self._fetch, whole) if view.packs.is_remote else None,
             only_copies=bool(options.get("num_workers")) and batches.only_copies,
             exact=bool(self._options.as_tuple) and not packed,
         )
         return Loader(self, feed, batch_size, shuffle, weights=weights, **options)
 
     def _part(self, share: float | None = None) -> Part:
-        return Part(len(self), self._view.joined.row_bytes if self._view.joined.is_remote else None, share)
+        return Part(len(self), self._view.packs.row_bytes if self._view.packs.is_remote else None, share)
 
     def _content(self) -> Content:
-        tables = self._view.joined.leaves
+        tables = self._view.packs.leaves
         foreign = (table for table in tables if isinstance(table, ForeignTable))
         borrowed = [path for table in foreign for array in table.arrays.readable.values() for path in array.files]
         groups = ("/" + (key or "").strip("/") for _, _, key in self._files)
         return Content([table.file for table in tables], [table.digest for table in tables], groups, borrowed)
 
     def _fetch(self, names: Sequence[str], wanted: Array) -> list[Arrival]:
-        return self._view.joined.runs.fetch(names, np.asarray(self._through_selection(wanted)))
+        return self._view.packs.runs.fetch(names, np.asarray(self._through_selection(wanted)))
 
     def as_source(self) -> Source | None:
         """Lets `pack_to_hdf` copy cells as they are stored, where reading would not change them."""
         view = self._view
         if (
-            len(view.joined.leaves) > 1
+            len(view.packs.leaves) > 1
             or self._options._replace(columns=None) != ViewOptions()
             or type(self) is not HDFDataset
         ):
             return None
         return StoredRows(
-            view.joined.first, view.names, None if self._rows is None else np.asarray(self._rows, np.int64)
+            view.packs.first, view.names, None if self._rows is None else np.asarray(self._rows, np.int64)
         )
 
     def __eq__(self, other: object) -> bool:

@@ -1,7 +1,8 @@
 """The columns of two packs, with their rows matched by key."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, groupby
@@ -9,9 +10,10 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from h5press.datasets.joined import Joined
-from h5press.errors import DataError, RecipeError
+from h5press.datasets.concatenated import Concatenated
+from h5press.errors import DataError, RecipeError, is_url
 from h5press.format.cells import Cells
+from h5press.format.opening import open_pack
 from h5press.format.readable import Direct, Outline, Rows, positions
 from h5press.format.schema import Column, Schema
 from h5press.format.structure import LEAF, Structure
@@ -21,6 +23,7 @@ from h5press.sources.base import identities_of
 from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array
 from h5press.storage.hashes import lookup
+from h5press.storage.index import pack_path
 
 
 def _keys_of(table: Table) -> list[str]:
@@ -28,7 +31,7 @@ def _keys_of(table: Table) -> list[str]:
         raise DataError(f"{table.path} has no keys. Pack it from a folder, or name a table's column with `key`.")
     if not table.manifest.get("rows_follow_keys", True):
         raise DataError(
-            f"The rows of {table.path} have lost their keys: its `batch_transform` changed their number or order."
+            f"The rows of {table.path} have no keys left: a `batch_transform` changed their number or order."
         )
     return keys
 
@@ -36,9 +39,9 @@ def _keys_of(table: Table) -> list[str]:
 class Keys:
     """Those of some stored rows, in their order."""
 
-    def __init__(self, joined: Joined, rows: Rows) -> None:
-        self.path = joined.first.path
-        keys = list(chain.from_iterable(map(_keys_of, joined.tables)))
+    def __init__(self, packs: Concatenated, rows: Rows) -> None:
+        self.path = packs.first.path
+        keys = list(chain.from_iterable(map(_keys_of, packs.tables)))
         self._texts = keys[rows.start : rows.stop] if isinstance(rows, range) else [keys[row] for row in rows.tolist()]
         self.hashes = identities_of(self._texts)
 
@@ -66,7 +69,7 @@ class Keys:
         lacking = np.flatnonzero(found < 0)
         if len(lacking):
             raise DataError(
-                f"{other.path} lacks {len(lacking):,} keys of {self.path}, such as {self[lacking[0]]!r}. "
+                f"{other.path} lacks {len(lacking):,} keys of {self.path}, such as {self[int(lacking[0])]!r}. "
                 "Update it, or join them the other way round."
             )
         return found
@@ -75,7 +78,7 @@ class Keys:
         """Both have a hash for each key."""
         odd = np.flatnonzero(first != second)
         if len(odd):
-            raise DataError(f"{otherwise} in {len(odd):,} rows, such as {self[odd[0]]!r}. Update the later pack.")
+            raise DataError(f"{otherwise} in {len(odd):,} rows, such as {self[int(odd[0])]!r}. Update the later pack.")
 
 
 class Pairing(NamedTuple):
@@ -92,31 +95,57 @@ class _MadeFrom(NamedTuple):
     hashes: Array
 
 
-def _made_from(joined: Joined, rows: Array) -> _MadeFrom | None:
-    names, *others = (table.json_record("made_from") for table in joined.tables)
+def _made_from(packs: Concatenated, rows: Array) -> _MadeFrom | None:
+    names, *others = (table.json_record("made_from") for table in packs.tables)
     if names is None or any(other != names for other in others):
         return None
     hashes = []
-    for table in joined.tables:
+    for table in packs.tables:
         of_inputs = np.frombuffer(table.record("made_from_hashes") or b"", "<u8")
         hashes.append(np.repeat(of_inputs, cast(Array, table.ledger())["rows"]))
     return _MadeFrom(names, np.concatenate(hashes)[rows])
 
 
-def _is_upstream(joined: Joined, later: Joined) -> bool:
+def _is_upstream(packs: Concatenated, later: Concatenated) -> bool:
     """Whether a column of that name there can be the one that `later` was made from, and not one made from it too."""
     own = {upstream["source"] for table in later.tables for upstream in table.provenance["upstream"]}
     return (
         not own
-        or any(leaf.provenance["source"] in own for leaf in joined.leaves)
-        or not joined.first.provenance["upstream"]
+        or any(leaf.provenance["source"] in own for leaf in packs.leaves)
+        or not packs.first.provenance["upstream"]
     )
 
 
-def _refuse_stale(keys: Keys, later: Joined, later_rows: Array, other: Joined, other_rows: Array) -> None:
+def _ancestors(provenance: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for upstream in provenance["upstream"]:
+        yield from (upstream, *_ancestors(upstream))
+
+
+def _pack_between(later: Concatenated, other: Concatenated) -> Concatenated | None:
+    """The source of `later`, if that stems from another version of `other`. Only it can tell what has changed."""
+    made, theirs = later.first.provenance, other.first.provenance
+    further = [found for found in list(_ancestors(made))[1:] if found["source"] == theirs["source"]]
+    if not further or further[0]["digest"] == theirs["digest"] or len(later.leaves) > 1:
+        return None
+    source, folder = made["source"], os.path.dirname(os.path.realpath(pack_path(later.first.path)))
+    try:
+        return Concatenated([open_pack(source if is_url(source) else os.path.join(folder, source))])
+    except FileNotFoundError:
+        raise DataError(
+            f"{later.first.path} stems from another version of {other.first.path}, by way of {source}, which is "
+            f"not there. Put it back, or join the version {further[0]['digest'][:12]}."
+        ) from None
+
+
+def _refuse_stale(keys: Keys, later: Concatenated, later_rows: Array, other: Concatenated, other_rows: Array) -> None:
     """`later` may have been made from `other`, or both from one source."""
     if (made := _made_from(later, later_rows)) is None:
         return
+    if middle := _pack_between(later, other):
+        own = Keys(middle, range(middle.length))
+        middle_rows = keys.positions_in(own)
+        _refuse_stale(keys, middle, middle_rows, other, other_rows)
+        return _refuse_stale(keys, later, later_rows, middle, middle_rows)
     stale = f"{later.first.path} was made from other values of {', '.join(made.names)} than {other.first.path}"
     if set(made.names) <= other.columns.keys() and _is_upstream(other, later):
         keys.require_equal(made.hashes, row_digests(other.rows, made.names, other_rows), f"{stale} has,")
@@ -126,7 +155,7 @@ def _refuse_stale(keys: Keys, later: Joined, later_rows: Array, other: Joined, o
             keys.require_equal(made.hashes, also_made.hashes, f"{stale} was,")
 
 
-def pair(left: Joined, left_rows: Rows, right: Joined, right_rows: Rows, wanted: Sequence[str]) -> Pairing:
+def pair(left: Concatenated, left_rows: Rows, right: Concatenated, right_rows: Rows, wanted: Sequence[str]) -> Pairing:
     if left.direct is None or right.direct is None or {left.structure.kind, right.structure.kind} != {"dict"}:
         raise RecipeError("join() takes packs whose rows are dicts, and not those in the padded layout.")
     ours, theirs = Keys(left, left_rows), Keys(right, right_rows)
@@ -159,7 +188,7 @@ def _widened(left: Structure, right: Structure, added: Sequence[str]) -> Structu
 class SideBySide(Table, Direct):
     """It has the left's rows and keys."""
 
-    def __init__(self, left: Joined, right: Joined, pairing: Pairing) -> None:
+    def __init__(self, left: Concatenated, right: Concatenated, pairing: Pairing) -> None:
         digest = hashlib.sha256(f"{left.digest} {right.digest} {pairing.names}".encode()).hexdigest()
         follows = all(table.manifest.get("rows_follow_keys", True) for table in left.tables)
         tokenizer = left.first.tokenizer or right.first.tokenizer

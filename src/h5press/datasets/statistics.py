@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5press.datasets.joined import Joined
+from h5press.datasets.concatenated import Concatenated
 from h5press.datasets.view import View
 from h5press.errors import DataError, RecipeError
 from h5press.format.decode import to_rows
@@ -43,14 +43,14 @@ def _slabs(block: Any, kept: int | None) -> Iterator[Any]:
         yield block[tuple(box.get(axis, slice(None)) for axis in range(len(shape)))]
 
 
-def _blocks(joined: Joined, column: Column, rows: Rows, is_flat: bool) -> Iterator[tuple[Any, int]]:
+def _blocks(packs: Concatenated, column: Column, rows: Rows, is_flat: bool) -> Iterator[tuple[Any, int]]:
     """Each comes with the number of its leading axes that count rows."""
     step = max(1, _READ_VALUES // (8 + math.prod(column.max_shape)))
     for block in (rows[start : start + step] for start in range(0, len(rows), step)):
-        if column.whole and (place := joined.rows.place_of(column.name, 0)):
+        if column.whole and (place := packs.rows.place_of(column.name, 0)):
             yield place[0], 0
             continue
-        cells = joined.read([column.name], block)[0].without_gaps()
+        cells = packs.read([column.name], block)[0].without_gaps()
         if column.type.leaf in ENCODED_LEAVES:
             yield from ((value.numpy(), 0) for value in to_rows(cells))
         elif column.type.leaf == "pil":  # with the channels first, as the loader gives them
@@ -87,11 +87,11 @@ def column_stats(view: View, name: str, rows: Rows, axis: int | None) -> Stats:
     if not isinstance(axis, int | np.integer | None):
         raise RecipeError(f"`axis` is the one axis to keep, such as 0 for channels, and not {axis!r}.")
     given = view.column(name)
-    column, totals = view.joined.columns.get(name, given), _Totals()
+    column, totals = view.packs.columns.get(name, given), _Totals()
     is_real = column.type.is_number and "complex" not in column.type.dtype and "[" not in column.type.dtype
-    if name not in view.joined.columns or not (is_real or column.type.leaf in ENCODED_LEAVES):
+    if name not in view.packs.columns or not (is_real or column.type.leaf in ENCODED_LEAVES):
         raise RecipeError(f"stats() needs stored real numbers, images or audio, and {name!r} holds {column.label}.")
-    for block, lead in _blocks(view.joined, column, rows, axis is None):
+    for block, lead in _blocks(view.packs, column, rows, axis is None):
         if not block.size:
             continue
         kept, ndim = None, block.ndim - lead

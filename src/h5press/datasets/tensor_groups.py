@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 import torch
 
-from h5press.datasets.joined import check_alike
+from h5press.datasets.concatenated import check_alike
 from h5press.errors import DataError, FileError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.padded import row_blocks

@@ -23,21 +23,21 @@ class TorchwrenchMembers:
 
     def _with_added_columns(self, **options: Any) -> View:
         view = self._rows_of._view
-        return View(view.joined, view.options._replace(added_columns=True, **options))
+        return View(view.packs, view.options._replace(added_columns=True, **options))
 
     def _stored(self, name: str) -> StoredArray | None:
         """The dataset of that name, where the rows are those of one padded file."""
-        tables = self._rows_of._view.joined.tables
+        tables = self._rows_of._view.packs.tables
         is_padded = len(tables) == 1 and isinstance(tables[0], ForeignTable) and self._rows_of._rows is None
         return cast(ForeignTable, tables[0]).arrays.readable.get(name) if is_padded else None
 
     @property
     def added_columns(self) -> list[str]:
-        return [name for name in self.all_columns if name not in self._rows_of._view.joined.columns]
+        return [name for name in self.all_columns if name not in self._rows_of._view.packs.columns]
 
     @property
     def all_columns(self) -> list[str]:
-        table, names = self._rows_of._view.joined.first, self._with_added_columns().names
+        table, names = self._rows_of._view.packs.first, self._with_added_columns().names
         is_torchwrenchs = isinstance(table, ForeignTable) and not table.manifest and not self._rows_of._options.columns
         return list(cast(ForeignTable, table).arrays.readable) if is_torchwrenchs else names
 
@@ -109,7 +109,7 @@ class TorchwrenchMembers:
             return tuple(found.values()) if self.item_type == "tuple" else found
         if (stored := self._stored(column)) is not None and (raw or column in self.added_columns):
             return stored[index.numpy() if hasattr(index, "numpy") else index]
-        if raw or column not in rows._view.joined.columns:
+        if raw or column not in rows._view.packs.columns:
             rows = rows.select()
             rows._change(added_columns=True, **({"keep_padding": (column,), "cast": "to_numpy_src"} if raw else {}))
         return rows[index, column]

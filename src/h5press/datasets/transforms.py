@@ -10,9 +10,9 @@ import torch
 from PIL import Image
 
 from h5press.errors import DataError, RecipeError
+from h5press.format.roles import is_plane, role_of
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
-from h5press.sources.split_names import words_of
 
 type Transform = Callable[[Any], Any] | Mapping[str, Callable[[Any], Any]] | None
 
@@ -22,10 +22,6 @@ class ByPart(NamedTuple):
 
     transforms: Sequence[Transform]
     ends: Sequence[int]
-
-
-def is_image(column: Column) -> bool:
-    return column.type.leaf == "image" or column.type[:3] in (("tensor", "uint8", 3), ("tensor", "uint16", 3))
 
 
 def of_items(transform: Transform, structure: Structure, columns: Sequence[Column]) -> Callable[[Any], Any]:
@@ -42,24 +38,9 @@ def _modules(transform: Any) -> list[Any]:
     return [*transform.modules(), *getattr(transform, "transforms", ())]
 
 
-def _is_plane(column: Column) -> bool:
-    return column.type.leaf == "image" or (column.type.is_number and column.type.ndim in (2, 3))
-
-
-def _role(column: Column) -> str:
-    word = "".join(words_of(column.name)[-1:])
-    if column.type.mode == "mask" or (_is_plane(column) and word in ("mask", "masks", "segmentation")):
-        return "mask"
-    if word.endswith("boxes") and column.type.is_number and column.max_shape[1:] == (4,):
-        return "boxes"
-    if is_image(column) or column.type.leaf == "pil" or (_is_plane(column) and word in ("image", "img")):
-        return "image"
-    return "labels" if word == "labels" and column.type.is_number else ""
-
-
 def _roles(columns: Sequence[Column]) -> list[str]:
-    roles = list(map(_role, columns))
-    others = [at for at, column in enumerate(columns) if _is_plane(column) and not roles[at]]
+    roles = [role if (role := role_of(column)) in ("image", "mask", "boxes", "labels") else "" for column in columns]
+    others = [at for at, column in enumerate(columns) if is_plane(column) and not roles[at]]
     if "image" not in roles and (("boxes" in roles and "mask" not in roles) or ("mask" in roles and others)):
         if len(others) != 1:
             raise RecipeError("The transform cannot tell which column is the image. Select it, and name it `image`.")

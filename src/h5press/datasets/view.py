@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from h5press.datasets.casting import Cast, cast_column
-from h5press.datasets.joined import Joined
-from h5press.datasets.transforms import ByPart, Transform, is_image, of_items
+from h5press.datasets.concatenated import Concatenated
+from h5press.datasets.transforms import ByPart, Transform, of_items
 from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.decode import to_pil, to_rows
@@ -20,6 +20,7 @@ from h5press.format.direct import value_getter
 from h5press.format.encode import encode, with_gaps
 from h5press.format.padded import pad, row_blocks
 from h5press.format.readable import Direct, Readable, Rows
+from h5press.format.roles import is_image
 from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
@@ -49,29 +50,29 @@ class UnknownKeyError(RecipeError, KeyError):
 class View:
     """`names` are the columns of an item, in order. A column of shapes or lengths is derived from its owner."""
 
-    def __init__(self, joined: Joined, options: ViewOptions) -> None:
-        self.joined, self.options = joined, options
+    def __init__(self, packs: Concatenated, options: ViewOptions) -> None:
+        self.packs, self.options = packs, options
         self.column_transforms: Mapping[str, Any] = options.transform if isinstance(options.transform, Mapping) else {}
-        varying = [name for name, column in joined.columns.items() if column.shape is None and column.type.is_number]
+        varying = [name for name, column in packs.columns.items() if column.shape is None and column.type.is_number]
         self._shapes_of: dict[str, str] = {}
         if options.added_columns:
-            suffix = joined.first.attrs.get("shape_suffix", "__shape")
+            suffix = packs.first.attrs.get("shape_suffix", "__shape")
             self._shapes_of = {name + suffix: name for name in varying}
-        self.lengths_of = {f"{name}_lengths": name for name in varying if f"{name}_lengths" not in joined.columns}
-        self.names = list(options.columns or [*joined.columns, *self._shapes_of])
-        self.structure = joined.structure
+        self.lengths_of = {f"{name}_lengths": name for name in varying if f"{name}_lengths" not in packs.columns}
+        self.names = list(options.columns or [*packs.columns, *self._shapes_of])
+        self.structure = packs.structure
         if options.as_tuple:
             self.names = list(options.as_tuple)
             self.structure = Structure.flat(list(map(str, range(len(self.names)))), "tuple")
-        elif self.names != list(joined.columns):
-            self.structure = joined.structure.flat_like(self.names)
+        elif self.names != list(packs.columns):
+            self.structure = packs.structure.flat_like(self.names)
         for name in (*self.names, *options.keep_padding, *self.column_transforms):
             self.column(name)
         self._row_transforms = self._of_items(options.transform)
         self.has_row_transform = bool(self._row_transforms)
         self._measured: dict[str, tuple[int, ...]] = {}
-        self._is_derived = bool(options.keep_padding) or any(name not in joined.columns for name in self.names)
-        self.direct = None if self._is_derived else joined.direct
+        self._is_derived = bool(options.keep_padding) or any(name not in packs.columns for name in self.names)
+        self.direct = None if self._is_derived else packs.direct
         self._gives_stored_values = options.cast == "none" and options.decode == "tensor" and not self.column_transforms
         self._short_cuts: weakref.WeakKeyDictionary[Any, dict[Any, list[Any]]] = weakref.WeakKeyDictionary()
         self.is_plain = not (self._is_derived or options.transform or options.decode == "pil")
@@ -90,13 +91,13 @@ class View:
     def column(self, name: str) -> Column:
         if not isinstance(name, str):
             raise UnknownKeyError(f"A column is given by its name, and not as {name!r:.60}.")
-        columns = self.joined.columns
+        columns = self.packs.columns
         if name in columns:
             return replace(columns[name], type=BYTES) if self._gives_files(columns[name].type) else columns[name]
         owner = self._shapes_of.get(name) or self.lengths_of.get(name)
         if owner is None:
             advice = suggest(name, list(columns))
-            raise UnknownKeyError(f"{self.joined.first.path} has no column {name!r}.{advice}")
+            raise UnknownKeyError(f"{self.packs.first.path} has no column {name!r}.{advice}")
         shape = () if name in self.lengths_of and columns[owner].type.ndim == 1 else (columns[owner].type.ndim,)
         value_type = ValueType("array" if shape else "scalar", "int64", len(shape))
         return replace(columns[owner], name=name, type=value_type, shape=shape, max_shape=shape, missing=0)
@@ -111,11 +112,11 @@ class View:
 
     def leaves(self, name: Any) -> list[str]:
         """The column of that name, or the columns of the nested dict of that name."""
-        below = [leaf for leaf in self.joined.columns if leaf.startswith(f"{name}/")]
-        return below if below and name not in self.joined.columns else [self.column(str(name)).name]
+        below = [leaf for leaf in self.packs.columns if leaf.startswith(f"{name}/")]
+        return below if below and name not in self.packs.columns else [self.column(str(name)).name]
 
     def _owner(self, name: str) -> str:
-        return name if name in self.joined.columns else self._shapes_of.get(name) or self.lengths_of[name]
+        return name if name in self.packs.columns else self._shapes_of.get(name) or self.lengths_of[name]
 
     @property
     def stored_names(self) -> list[str]:
@@ -124,8 +125,8 @@ class View:
 
     def cells(self, names: Sequence[str], rows: Rows, read: Read | None = None) -> list[Cells]:
         """`read` stands in for reading whole cells."""
-        read = read or self.joined.read
-        if not self._is_derived and all(map(self.joined.columns.__contains__, names)):
+        read = read or self.packs.read
+        if not self._is_derived and all(map(self.packs.columns.__contains__, names)):
             found = read(names, rows)
         else:
             owners = list(map(self._owner, names))
@@ -149,7 +150,7 @@ class View:
         if len(column.max_shape) == column.type.ndim:
             return column.max_shape
         if name not in self._measured:
-            self._measured[name] = tuple(self.joined.rows.shapes(name).max(axis=0).tolist())
+            self._measured[name] = tuple(self.packs.rows.shapes(name).max(axis=0).tolist())
         return self._measured[name]
 
     def _values(self, names: Sequence[str], rows: Rows, stacked: bool, read: Read | None = None) -> list[Any]:
@@ -171,7 +172,7 @@ class View:
         return found
 
     def stored(self, name: str, rows: Rows) -> list[Any]:
-        return to_rows(self.joined.read([name], rows)[0])
+        return to_rows(self.packs.read([name], rows)[0])
 
     def items(self, rows: Rows, read: Read | None = None) -> list[Any]:
         columns = self._values(self.names, rows, False, read)
@@ -183,7 +184,7 @@ class View:
         made = self._short_cuts.get(opened) or self._short_cuts.setdefault(opened, {})
         if make not in made:
             columns = [table.schema.columns[name] for name in self.names]
-            made[make] = [make(table, c) if c.type == self.joined.columns[c.name].type else None for c in columns]
+            made[make] = [make(table, c) if c.type == self.packs.columns[c.name].type else None for c in columns]
         return made[make]
 
     def item(self, row: int, columns: Any) -> Any:
@@ -208,7 +209,7 @@ class View:
 
     def _chosen(self, columns: Any) -> tuple[Structure, list[str]]:
         if isinstance(columns, str | int):
-            names, whole = self.leaves(columns), self.joined.structure
+            names, whole = self.leaves(columns), self.packs.structure
             if names == [str(columns)]:
                 return Structure(), names
             subtree = whole
@@ -220,18 +221,18 @@ class View:
         return Structure("dict", tuple(keys), tuple(s for s, _ in chosen)), [n for _, names in chosen for n in names]
 
     def rows_of_split(self, wanted: tuple[str, ...]) -> Array:
-        name = find_column("split", list(self.joined.columns))
+        name = find_column("split", list(self.packs.columns))
         if name is None:
-            raise DataError(f"{self.joined.first.path} has no column 'split'. Pack it with `split`, as in val=0.05.")
+            raise DataError(f"{self.packs.first.path} has no column 'split'. Pack it with `split`, as in val=0.05.")
         spellings, found, matches = {split.casefold() for split in wanted}, set(), []
-        for rows in row_blocks(self.joined.columns[name]):
+        for rows in row_blocks(self.packs.columns[name]):
             values = self.stored(name, rows)
             verdicts = {value: str(value).strip().casefold() in spellings for value in set(values)}
             matches.append(np.fromiter(map(verdicts.__getitem__, values), bool, len(values)))
             found |= {str(value).strip().casefold() for value in verdicts}
         if absent := spellings - found:
             known = ", ".join(sorted(found)[:20])
-            raise DataError(f"{self.joined.first.path} has no rows in the split {min(absent)!r}. It has: {known}.")
+            raise DataError(f"{self.packs.first.path} has no rows in the split {min(absent)!r}. It has: {known}.")
         return np.flatnonzero(np.concatenate(matches))
 
     def equals(self, rows: Rows, other: View, other_rows: Rows) -> bool:

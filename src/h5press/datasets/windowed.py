@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from h5press.datasets.joined import check_alike, combined_digest
+from h5press.datasets.concatenated import check_alike, combined_digest
 from h5press.datasets.loading.content import Content
 from h5press.datasets.loading.loader import Feed, Loader, has_own_items, refuse_own_items
 from h5press.datasets.loading.ordering import Part

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from h5press.datasets.joined import Joined
+from h5press.datasets.concatenated import Concatenated
 from h5press.datasets.loading.flattening import boundaries, position_ids
 from h5press.datasets.loading.ordering import Part
 from h5press.datasets.tape import Stretches, Tape
@@ -43,7 +43,7 @@ def _tokens_in(file: FileRef, name: str, split: str | None, documents: bool) -> 
     if not is_ours or not column.type.is_number or "int" not in column.type.dtype or has_placeholders:
         held = column.label if is_ours else "padded rows"
         raise DataError(f"{table.path}: column {name!r} holds {held}, not tokens. Pack text with `tokenizer`.")
-    rows = View(Joined([table]), ViewOptions()).rows_of_split((split,)) if split else None
+    rows = View(Concatenated([table]), ViewOptions()).rows_of_split((split,)) if split else None
     measured, lengths = range(table.length) if rows is None else rows, np.zeros(0, np.int64)
     if documents and len(measured):
         lengths = table.outline(name, measured).lengths(len(measured))

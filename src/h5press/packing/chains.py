@@ -35,11 +35,12 @@ def upstream_of(recipe: Recipe) -> Recipe | None:
 
 
 def ready_to_run(recipe: Recipe) -> Recipe:
-    """Resolved, with the output of the recipe upstream as its source."""
-    own = recipe.resolved()
-    if (file := _source_file(own)) is None:
+    """Resolved, with the output upstream as its source. Rows that are not shown upstream are not here."""
+    *before, own = chain_of(recipe)
+    if not before:
         return own
-    output = str(Recipe(file=file).resolved().output)
+    output = str(before[-1].output)
     if own.output == output:
-        raise RecipeError(f"{shown_path(file)} has the same output, {Path(output).name}. Name another.")
-    return own.model_copy(update={"source": output.rstrip("/")})
+        raise RecipeError(f"{shown_path(str(own.source))} has the same output, {Path(output).name}. Name another.")
+    private = {} if all(earlier.samples for earlier in before) else {"samples": False}
+    return own.model_copy(update={"source": output.rstrip("/"), **private})

@@ -300,8 +300,8 @@ class Job:
         state = f"{self.output.name} {'was not written' if is_new else 'is unchanged: the old version is whole'}."
         if not self.has_checkpoint():
             return state
-        how = "with --resume (resume=True), if the source is unchanged," if self.needs_resume_option else "again"
-        return f"{state} Finished work is kept: run {how} to carry on."
+        how = "If the source is unchanged, --resume (resume=True)" if self.needs_resume_option else "The next run"
+        return f"{state} Finished work is kept. {how} carries on from it."
 
 
 def stage[T, R](name: str) -> Callable[[Callable[[Job, T], R | None]], Callable[[Job, T | None], R | None]]:

@@ -65,7 +65,7 @@ class LogLines:
     """A line every few seconds, and less often the longer a stage has run."""
 
     def __init__(self) -> None:
-        self.close()
+        self._due: float = _FEWEST_SECONDS
 
     def update(self, stage: str, done: int, total: int | None, unit: str, seconds: float) -> None:
         if seconds >= self._due:
@@ -75,7 +75,7 @@ class LogLines:
             log.info(f"{stage}: {count} {unit}, {_amount(done / seconds, unit)} {unit}/s{left}")
 
     def close(self) -> None:
-        self._due: float = _FEWEST_SECONDS
+        self._due = _FEWEST_SECONDS
 
 
 def bars(verbose: bool | int | None) -> list[Observer]:

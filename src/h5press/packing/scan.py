@@ -255,8 +255,8 @@ def _runs_in_order(pieces: list[Piece]) -> Array:
     runs = np.concatenate(by_piece)
     order = np.argsort(runs[:, 0], kind="stable")
     runs[:, 0] = np.repeat(np.arange(len(pieces)), list(map(len, by_piece)))
-    runs = runs.take(order, axis=0)
-    return runs.compress(runs[:, 2] > 0, axis=0)
+    ordered: Array = runs.take(order, axis=0)
+    return ordered.compress(ordered[:, 2] > 0, axis=0)
 
 
 def _before(piece: Piece, position: int) -> Piece | None:

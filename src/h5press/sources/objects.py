@@ -303,6 +303,8 @@ def from_object(dataset: Any, location: str) -> Source:
         raise RecipeError(
             f"{location} is a {type(dataset).__name__}, which has no ordered rows. "
             "Pack something with len and indexing, an iterable, or a mapping of columns."
+            + " Of a Lance dataset, pack scanner().to_reader()."
+            * hasattr(dataset, "scanner")
         )
     info = getattr(dataset, "info", None)
     source.info = None if callable(info) else _storable(info)

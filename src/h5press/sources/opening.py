@@ -64,7 +64,8 @@ def open_path(reading: Reading) -> Source:
     try:
         file, key = split_path(path)
     except FileNotFoundError:
-        raise RecipeError(f"The source {shown_path(path)} does not exist.") from None
+        hint = " For several files, write a glob, as in 'shards/*.tar'." * bool(re.search(r"\{.*(\.\.|,).*\}", path))
+        raise RecipeError(f"The source {shown_path(path)} does not exist.{hint}") from None
     name = os.path.basename(file)
     if suffix_of(name) in (".npy", ".npz"):
         return _open_numpy(file, recipe, scratch)
@@ -151,6 +152,16 @@ def _open_files(location: str, root: str, paths: list[str], reading: Reading, st
     texts = sum(suffix_of(path) == ".txt" for path in paths) if every else 0
     finished = set(finished_files(where, paths) if every else ())
     tables = [path for path in every if path in finished or len(paths) == 1]
+    if (
+        tables
+        and not texts
+        and len(paths) > len(tables)
+        and all(os.path.basename(path) == "index.json" for path in tables)
+    ):
+        raise RecipeError(
+            f"{where} has an index.json and files that h5press cannot read, as LitData and MosaicML Streaming write "
+            "them. Open it with its own library, and pack that dataset."
+        )
     if not is_chosen:  # beside other files, those named .json describe the data
         tables = [path for path in tables if not re.search(r"(?i)\.json(\.gz|\.zst)?$", path)] or tables * (not texts)
     if not tables or len(tables) < texts:

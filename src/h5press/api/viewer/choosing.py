@@ -53,7 +53,7 @@ def chosen_rows(table: Table, span: str | None, conditions: Sequence[str]) -> li
 def _span(text: str | None, length: int, counts_matches: bool) -> range:
     if not (found := re.fullmatch(r"(-?[0-9]+)?(:(-?[0-9]+)?)?", re.sub(r"[\s_,]", "", text or ":"))):
         raise RecipeError(f"--rows takes a row or a range of rows, as in 100:120, and not {text!r}.")
-    start, stop = int(found[1] or 0), found[3] and int(found[3])
+    start, stop = int(found[1] or 0), int(found[3]) if found[3] else None
     if counts_matches and min(start, stop or 0) < 0:
         raise RecipeError("With --where, --rows counts the matches from the first, so it cannot be negative.")
     rows = range(length)[start:stop]

@@ -51,15 +51,15 @@ class Batches:
     def __init__(self, view: View, selection: range | Array | None) -> None:
         self._kept_padding = view.options.keep_padding if not view.options.transform else ()
         self._rows_view = view
-        self._view = view = View(view.joined, view.options._replace(keep_padding=())) if self._kept_padding else view
+        self._view = view = View(view.packs, view.options._replace(keep_padding=())) if self._kept_padding else view
         self._columns = columns = [_as_selected(view, view.column(name), selection) for name in view.names]
         self._varying = {column.name for column in columns if column.shape is None and column.type.is_number}
         # These are copied from the file straight into the padded batch.
         self._padded = {
             c.name for c in columns if view.direct and c.shape is None and _is_dense(c) and c.type.ndim == 1
         }
-        tables = [table for table in view.joined.tables if isinstance(table, ForeignTable)]
-        are_foreign = len(tables) == len(view.joined.tables)
+        tables = [table for table in view.packs.tables if isinstance(table, ForeignTable)]
+        are_foreign = len(tables) == len(view.packs.tables)
         nested = (column.name for column in columns if column.type == NESTED and are_foreign)
         self._compound = {name for name in nested if all(table.is_compound(name) for table in tables)}
         text_is_listed = view.structure.kind == "dict"  # in a tuple, default_collate gives a tuple of strings
@@ -76,7 +76,7 @@ class Batches:
     def only_copies(self) -> bool:
         """Whether a batch needs no decoding, and none of the user's code."""
         view = self._rows_view
-        tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.joined.leaves)
+        tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.packs.leaves)
         return view.is_plain and all(
             isinstance(table, Pack)
             and (column.type.is_number or view.column(column.name).type in (STR, BYTES))
@@ -95,7 +95,7 @@ class Batches:
             raise RecipeError(f"`crop` names {name!r}, which is not among the dataset's columns.")
         for name in crop.keys() & set(self._kept_padding):
             raise RecipeError(f"`crop` and `keep_padding` cannot both name {name!r}.")
-        cuts = {name: Cut.of(view.joined, view.column(name), size) for name, size in crop.items()}
+        cuts = {name: Cut.of(view.packs, view.column(name), size) for name, size in crop.items()}
         if packed and _LABELS in view.names and not view.has_row_transform:
             tokens, labels = (self.lengths(name, cuts) for name in (self.tokens(packed), self.tokens(_LABELS)))
             if cuts.get(packed) != cuts.get(_LABELS) or (tokens != labels).any():
@@ -122,7 +122,7 @@ class Batches:
 
         Padding can bring any row up to the largest on each axis, so all but one count at their largest.
         """
-        measure = self._view.joined.decoded_shapes
+        measure = self._view.packs.decoded_shapes
         encoded = (column.name for column in self._columns if column.type.leaf in ENCODED_LEAVES and name is None)
         varying = self._varying or {found for found in encoded if np.ptp(measure(found), axis=0).any()}
         varying = varying - {_LABELS} if varying == {"input_ids", _LABELS} else varying
@@ -146,7 +146,7 @@ class Batches:
     def batch(self, request: BatchRequest, rows: Array) -> Any:
         view, (pad, cuts, is_random, packed, max_tokens), cropper = self._view, request.collation, None
         if cuts:
-            cropper = Cropper(view.joined, cuts, request.fractions() if is_random else np.full(len(rows), 0.5 - 1e-12))
+            cropper = Cropper(view.packs, cuts, request.fractions() if is_random else np.full(len(rows), 0.5 - 1e-12))
         if request.as_list:
             return self._rows_view.items(rows, cropper and cropper.read)
         if packed:
@@ -210,7 +210,7 @@ class Batches:
     def _column(self, column: Column, rows: Array, pad: Mapping[str, Any], read: Read | None = None) -> Batched:
         view, fill = self._view, _fill(pad, column)
         if column.name in self._compound:
-            visits = list(view.joined.runs.by_part(rows))
+            visits = list(view.packs.runs.by_part(rows))
             found = [cast(ForeignTable, part).fields(column.name, local) for part, _, local in visits]
             return collate_fields(found, np.concatenate([np.arange(len(rows))[place] for _, place, _ in visits])), None
         (cells,) = view.cells([column.name], rows, read)
@@ -264,7 +264,7 @@ def _are_integers(values: list[Any]) -> bool:
 def _as_selected(view: View, column: Column, selection: range | Array | None) -> Column:
     """Labels that only the test split lacks are still a tensor in the training split."""
     if column.missing and column.shape == () and selection is not None:
-        present = view.joined.read([column.name], range(column.length))[0].mask()
+        present = view.packs.read([column.name], range(column.length))[0].mask()
         return replace(column, missing=int(np.count_nonzero(~present[np.asarray(selection, np.int64)])))
     return column
 

@@ -7,7 +7,7 @@ from itertools import filterfalse
 
 from xxhash import xxh3_128
 
-from h5press.datasets.joined import combined_digest
+from h5press.datasets.concatenated import combined_digest
 from h5press.errors import is_url
 from h5press.storage.files import FileRef
 

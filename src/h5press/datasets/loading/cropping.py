@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from h5press.datasets.joined import Joined
+from h5press.datasets.concatenated import Concatenated
 from h5press.errors import H5pressError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.schema import Column
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
     size: int
 
     @staticmethod
-    def of(joined: Joined, column: Column, size: Any) -> Cut:
+    def of(packs: Concatenated, column: Column, size: Any) -> Cut:
         if not isinstance(size, int | np.integer) or size < 1:
             raise RecipeError(f"`crop` needs a whole number of at least 1 for {column.name!r}, not {size!r}.")
         if column.type.leaf == "audio":
@@ -34,7 +34,7 @@ class Cut(NamedTuple):
             raise RecipeError(f"`crop` is for audio and arrays, and {column.name!r} holds {column.label}.")
         if column.type.ndim == 1:
             return Cut(0, int(size))
-        shapes = np.array([column.shape]) if column.shape is not None else joined.rows.shapes(column.name)
+        shapes = np.array([column.shape]) if column.shape is not None else packs.rows.shapes(column.name)
         shapes = shapes[shapes.any(axis=1)] if shapes.any() else shapes
         varies = np.ptp(shapes, axis=0) > 0
         axes = np.flatnonzero((varies | ~varies.any()) & (shapes.max(axis=0) > size)).tolist()
@@ -58,30 +58,30 @@ def has_large_rows(column: Column) -> bool:
 class Cropper(NamedTuple):
     """For one batch. `fractions` say how far along each row its stretch lies, alike in all columns."""
 
-    joined: Joined
+    packs: Concatenated
     cuts: Mapping[str, Cut]
     fractions: Array
 
     def read(self, names: Sequence[str], rows: Any) -> list[Cells]:
-        whole = iter(self.joined.read([name for name in names if name not in self.cuts], rows))
-        return [self._cells(self.joined.columns[name], rows) if name in self.cuts else next(whole) for name in names]
+        whole = iter(self.packs.read([name for name in names if name not in self.cuts], rows))
+        return [self._cells(self.packs.columns[name], rows) if name in self.cuts else next(whole) for name in names]
 
     def _cells(self, column: Column, rows: Array) -> Cells:
-        name, cut, table, is_audio = column.name, self.cuts[column.name], self.joined.rows, column.type.leaf == "audio"
+        name, cut, table, is_audio = column.name, self.cuts[column.name], self.packs.rows, column.type.leaf == "audio"
         places: list[Any] = [None]
         if has_large_rows(column):
-            places = overlap(lambda row: table.place_of(name, row), rows.tolist(), self.joined.is_remote)
+            places = overlap(lambda row: table.place_of(name, row), rows.tolist(), self.packs.is_remote)
         if None in places:
             (cells,) = table.read([name], rows)
             stored, present, places = cells.shape_table(), cells.present, cells.arrays()
         else:
             found, present = table.outline(name, rows)
             stored = np.broadcast_to(found, (len(rows), column.type.ndim))
-        shapes = self.joined.decoded_shapes(name)[rows] if is_audio else stored
+        shapes = self.packs.decoded_shapes(name)[rows] if is_audio else stored
         starts = (self.fractions * ((shapes[:, cut.axis] - cut.size).clip(0) + 1)).astype(np.int64)
         work = list(zip(places, stored.tolist(), shapes.tolist(), starts.tolist()))
         read = _sound if is_audio else _numbers
-        share, is_shared = (overlap, True) if self.joined.is_remote else (spread, is_audio)
+        share, is_shared = (overlap, True) if self.packs.is_remote else (spread, is_audio)
         stretches = share(lambda row: read(cut, *row), work, is_shared)
         kind, kept = _SOUND if is_audio else column.type, cut.applied(shapes)
         values = np.concatenate(stretches, axis=None, dtype=kind.storage)

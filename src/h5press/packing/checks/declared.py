@@ -113,6 +113,8 @@ def _failures(job: Job, version: _Version, previous: Table | None) -> Iterator[s
             for name, given in check.items():
                 yield from (f"{name}: {cause}" for cause in _BUILT_IN[name](version, given))
             continue
+        if job.only_looks:
+            continue
         datasets = [table and h5press.HDFDataset.of_table(table) for table in (version.table, previous)]
         try:
             if job.check_functions[check](*datasets) is False:

@@ -180,7 +180,8 @@ class SplitGuard:
         moved = np.flatnonzero(old.numbers[in_old] != new.numbers[in_new])
         if len(moved):
             names, row = list(self._names), int(in_new[moved[0]])
-            example = f"row {row:,} from {names[old.numbers[in_old[moved[0]]]]} to {names[new.numbers[row]]}"
+            before, after = old.numbers.item(in_old.item(moved[0])), new.numbers.item(row)
+            example = f"row {row:,} from {names[before]} to {names[after]}"
             what = "rows" if column is None else "edited rows"
             advice = self._advice(old, column)
             yield f"The update would move {len(moved):,} {what} to another split, such as {example}. {advice}"

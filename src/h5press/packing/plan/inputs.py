@@ -51,10 +51,12 @@ def identify(job: Job, survey: Array, known: Array) -> Array:
         job.check_cancelled()
         current["stamp"][indices] = with_facts(indices, hashes)
     same = lookup(known["stamp"], current["stamp"])
-    current["fingerprint"][same >= 0] = known["fingerprint"][same[same >= 0]]
-    touched = familiar[same[familiar] < 0]
-    current["fingerprint"][touched] = list(map(job.touched.get, current["stamp"][touched].tolist()))
-    touched = touched[current["fingerprint"][touched] == 0]
+    stamps: Array = current["stamp"]
+    fingerprints: Array = current["fingerprint"]
+    fingerprints[same >= 0] = known["fingerprint"].take(same.compress(same >= 0))
+    touched = familiar.compress(same.take(familiar) < 0)
+    fingerprints[touched] = list(map(job.touched.get, stamps.take(touched).tolist()))
+    touched = touched.compress(fingerprints.take(touched) == 0)
     job.progress.start("compare", len(touched), "files")
     tasks = [touched[at : at + 256] for at in range(0, len(touched), 256)]
     for indices, hashes in job.workers.map(partial(_contents, job.handle), tasks, IO_THREADS):

@@ -62,12 +62,12 @@ def inputs_left(job: Job, plan: Plan) -> int | None:
 def _are_known_bad(job: Job, plan: Plan) -> bool:
     """Whether the inputs are all as in the previous version, which skipped some of them."""
     with suppress(FileError):
-        before, current = job.previous and job.previous.ledger(), job.handle.cache.get("current")
+        before, current = job.previous.ledger() if job.previous else None, job.handle.cache.get("current")
         if before is None or current is None or plan.survey is None or not plan.pieces:
             return False
         if np.array_equal(plan.survey["key"], before["key"]) and (is_bad := are_bad(before)).any():
-            is_same = before["fingerprint"] == current["fingerprint"]
-            return bool(np.where(is_bad, before["stamp"] == current["stamp"], is_same).all())
+            same_files, same_rows = (before[name] == current[name] for name in ("stamp", "fingerprint"))
+            return bool(np.all(np.where(is_bad, same_files, same_rows)))
     return False
 
 

@@ -213,7 +213,7 @@ def _by_fingerprint(job: Job, finished: list[Piece], current: Array) -> list[Pie
     for places in grouped(owners):
         owner, own = owners[places[0]], inputs[places]
         ledger = current[own]
-        counts = ledger["rows"] = known["rows"][origins[own]]
+        counts = ledger["rows"] = known["rows"].take(origins.take(own))
         covers = Coverage(own, None if (counts == 1).all() else counts, ledger)
         if piece := finished[owner].part(origins[own] - edges[owner], covers):
             pieces.append(piece)

@@ -54,7 +54,7 @@ def _same(first: Any, other: Any) -> bool:
     return first is other
 
 
-class Joined:
+class Concatenated:
     """With a `structure`, it has only those columns, and the tables may differ in their others."""
 
     def __init__(self, tables: Sequence[Table], structure: Structure | None = None) -> None:
