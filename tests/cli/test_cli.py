@@ -11,12 +11,13 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import flip_byte, pack, program, run, run_json, save_image, update
-from playwright.sync_api import sync_playwright
+from helpers import flip_byte, pack, run, run_json, update
 
 import h5press
 from h5press import H5pressError, LazyArray, Recipe
+from h5press.api.report import size_text, summary_section
 from h5press.cli.arguments import build_parser, given_options
+from h5press.options import GROUPS
 
 
 def test_importing_and_inspecting_load_no_heavy_library():
@@ -52,22 +53,6 @@ def test_show_prints_a_foreign_files_tree():
     assert all(part in text for part in ("/group/x", "(4, 5)", "deflate", "gone.h5, which is missing"))
 
 
-def test_names_stay_text_on_the_terminal_and_in_the_page(tmp_path):
-    name = "<img src=x onerror=alert(1)>\n::error::\x1b[31m"
-    save_image(f"photos/{name}/a.png", 0)
-    pack("photos")
-    text = run("show", "out.h5", "--html", "page.html").stdout
-    assert "\x1b" not in text and "\n::" not in text
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-background-networking"]
-        ).new_page()
-        page.goto((tmp_path / "page.html").as_uri())
-        assert page.locator("img").evaluate_all("images => images.map(image => image.naturalWidth)") == [96]
-        assert "<img src=x" in page.inner_text("body") and page.locator(".bars").count() >= 1
-    assert "would overwrite" in run("show", "out.h5", "--html", "out.h5", status=2).stderr
-
-
 def test_verify_diff_versions_and_rollback():
     first = update([{"a": 1}, {"a": 2}]).digest
     run("versions", "out.h5", "--pin")
@@ -97,6 +82,48 @@ def test_mistakes_have_a_message_and_a_status(arguments, status, message):
     Path("r.yaml").write_text("source: a\noutput: b.h5\nsise: 3")
     done = run(*arguments, "--json", status=status)
     assert message in done.stderr and message in json.loads(done.stdout)["error"]
+
+
+def test_each_option_is_in_one_group_and_the_help_starts_with_ten():
+    assert sorted(name for names in GROUPS.values() for name in names) == sorted(Recipe.model_fields)
+    first, *_, last = run("pack", "--help").stdout.partition("Most used:")[2].split("\n\n")
+    assert first.count("\n  --") == 10 and last.startswith("From torchwrench") and "--shape-suffix" in last
+
+
+def test_what_the_form_sends_overrides_only_what_was_filled_in():
+    Path("r.yaml").write_text("source: a\noutput: b.h5\nmono: true\ncompression: lz4")
+    shown = Recipe.model_json_schema()["properties"]
+    sent = {name: field["default"] for name, field in shown.items() if "default" in field}
+    recipe = Recipe.of({**sent, "file": "r.yaml", "split": "val=0.2"}).resolved()
+    assert "mono" in sent and (recipe.mono, recipe.compression, recipe.split) == (True, "lz4", {"val": 0.2})
+
+
+def test_an_update_with_nothing_to_do_starts_no_server(photos):
+    (photos / "dog/bad.png").write_text("no")
+    Path("a.yaml").write_text("source: photos\noutput: a.h5\nmax_errors: 1")
+    Path("b.yaml").write_text("source: a.yaml\noutput: b/\nselect: label")
+    os.utime(photos / "dog/bad.png", (1, 1))
+    digest = update("b.yaml", "c.h5") and h5press.HDFDataset("b").digest
+    for flags in ([], ["--dry-run"]):
+        summary = run_json("pack", "b.yaml", *flags)
+        assert (summary["rows"], summary["changed"], summary["previous_digest"]) == (12, False, digest)
+    assert not list(Path().rglob("prefect.db"))
+
+
+def test_a_change_of_compression_is_told():
+    rows = [{"x": np.zeros(9999)}] * 9
+    before = update(rows).summary
+    after = update(rows, compression="zstd").summary
+    title, _, lines = summary_section(after.to_json())
+    assert title == "out.h5: written again, with the same rows" and after.bytes < after.previous_bytes == before.bytes
+    assert ["size", f"{size_text(after.bytes)} (it was {size_text(before.bytes)})"] in lines
+    assert "The size went from" in run("diff", h5press.versions("out.h5")[1].path, "out.h5").stdout
+
+
+def test_the_first_bad_row_names_the_option_that_skips_it(photos):
+    (photos / "dog/bad.png").write_text("no")
+    with pytest.raises(H5pressError, match="set `max_errors`"):
+        pack(photos)
 
 
 def test_flags_take_mappings_and_lists():

@@ -1,6 +1,8 @@
 """Every fast path has a plain twin, and both give the same."""
 
 import io
+import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from h5press import H5pressError, HDFDataset
+from h5press.datasets.loading import handover
 from h5press.format.direct import batch_getter, value_getter
 from h5press.format.images import Fit, decode_image
 from h5press.format.values import dumps
@@ -162,3 +165,29 @@ def test_arrow_writes_floats_and_text_as_python_does():
     for column in (*(pa.array(floats.round(digits)) for digits in (0, 3, 30)), pa.array([None, 1.0]), pa.array(texts)):
         expected = hash_texts([dumps([cell]).decode("latin-1") for cell in column.to_pylist()])
         assert (row_texts.row_hashes([column]) == expected).all()
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("options", [{}, {"as_tuple": ["ids", "ids_lengths", "int"]}])
+def test_our_collate_fn_gives_the_loaders_batches_with_and_without_its_short_cut(workers, options):
+    rows = [{**row, "labels": np.arange(n, dtype="u2"), "maybe": n or None} for n, row in enumerate(DIRECT * 2)]
+    ds = pack(rows, ds_kwds=options)
+    expected = list(ds.loader(2))
+    assert_same(list(torch.utils.data.DataLoader(ds, 2, collate_fn=ds.collate, num_workers=workers)), expected)
+    assert_same([ds.collate([ds[row], ds[row + 1]]) for row in (0, 2, 4)], expected)
+    ds._view.items = None  # so the rows cannot be built
+    assert_same(list(torch.utils.data.DataLoader(ds, 2, collate_fn=ds.collate)), expected)
+
+
+@pytest.mark.parametrize("step_seconds", [0, 0.002])
+def test_threads_read_ahead_only_beside_a_training_step(monkeypatch, step_seconds):
+    def read(number):
+        clock[0] += 0.002 * (threading.current_thread() is threading.main_thread())
+        return number, threading.current_thread() is threading.main_thread()
+
+    clock, found = [0.0], []
+    monkeypatch.setattr(handover, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    for result in handover.ahead_if_it_pays(read, iter(range(20)), 2, 4):
+        clock[0] += step_seconds
+        found.append(result)
+    assert found == [(number, number < 3 or not step_seconds) for number in range(20)]

@@ -423,3 +423,12 @@ def test_a_state_does_not_resume_on_another_part_of_the_file():
     one, other = (WindowDataset("out.h5", column, 2).loader() for column in "ab")
     with pytest.raises(H5pressError, match=r"saved on .*'a'"):
         other.load_state_dict(one.state_dict())
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "timeout": 60}])
+def test_batches_are_pinned(options):
+    ds = pack([{"x": np.full(50_000 + row % 3, row), "text": "a"} for row in range(400)])
+    for batch, expected in zip(ds.loader(16, pin_memory=True, **options), ds.loader(16), strict=True):
+        assert batch["x"].is_pinned() and batch["x_lengths"].is_pinned() and batch["text"] == expected["text"]
+        assert torch.equal(batch["x"].cuda(non_blocking=True).cpu(), expected["x"])

@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import DataLoader, Subset
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
+from h5press.datasets.torch_internals import Collated, is_usual_default_collate, waiting_collate_fn
 
 
 class Probe:
@@ -12,7 +12,7 @@ class Probe:
         return 2
 
     def __getitems__(self, indices):
-        return [Collated("whole")] if goes_straight_to_default_collate() else [0 for _ in indices]
+        return [Collated("whole")] if is_usual_default_collate(waiting_collate_fn()) else [0 for _ in indices]
 
 
 def test_the_shortcut_is_taken_only_where_default_collate_alone_sees_the_rows(monkeypatch):

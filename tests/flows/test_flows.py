@@ -14,6 +14,7 @@ import pytest
 from helpers import ROOT, background, is_gone, leftovers, pack, run, run_json, save_image, wait_for
 
 import h5press
+from h5press.packing.progress import LogLines
 
 STAGES = ["plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes"]
 SLOW = "import pathlib, time\ndef f(row):\n    if row > 40:\n        pathlib.Path('busy').touch()\n        time.sleep(600)\n    return row\nrows = range(99)\n"
@@ -27,6 +28,7 @@ def of_run(api, what, run_id):
     return api.post(f"/{what}/filter", json={"flow_runs": {"id": {"any_": [run_id]}}}).json()
 
 
+@pytest.mark.integration
 def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
     with background(["h5press", "pack", "photos", "out.h5", "--size", "4", "--num-workers", "2"], "log") as process:
         family = set()
@@ -58,6 +60,7 @@ def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
     assert database.execute(
         "select name from task_run where state_type = 'COMPLETED' order by start_time"
     ).fetchall() == [(name,) for name in (*STAGES, *STAGES, "plan")]
+    assert not database.execute("select name from task_run where state_type = 'RUNNING'").fetchall()
 
 
 def test_a_run_has_linked_tasks_a_report_and_its_workers_warnings(api, monkeypatch):
@@ -84,18 +87,22 @@ def test_a_run_has_linked_tasks_a_report_and_its_workers_warnings(api, monkeypat
         lambda: [task["state_type"] for task in of_run(api, "task_runs", flow_run["id"])] == ["COMPLETED"] * len(STAGES)
     )
     tasks = sorted(of_run(api, "task_runs", flow_run["id"]), key=lambda task: task["start_time"])
-    assert flow_run["name"] == "My Set" and [task["name"] for task in tasks] == STAGES
+    assert flow_run["name"] == "project › out › My Set" and [task["name"] for task in tasks] == STAGES
     for before, after in zip(tasks, tasks[1:]):
         assert before["id"] in json.dumps(after["task_inputs"])
     artifacts = of_run(api, "artifacts", flow_run["id"])
-    report = next(found["data"] for found in artifacts if found["key"] == "my-set-report")
+    report = next(found["data"] for found in artifacts if "my-set-report" in str(found["key"]))
     assert all(
         part in report
         for part in (summary["digest"], "bad.png", "data:image/png", "scan ", "&#60;b&#62;&#42;x&#42;&#124;")
     )
-    assert "<b>" not in report and [found["data"] for found in artifacts if found["type"] == "progress"] == [100, 100]
+    assert "<b>" not in report
     logs = api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow_run["id"]]}}}).text
-    assert "mind the gap" in logs and "hunter2" not in logs + json.dumps(flow_run) + report
+    assert (
+        f"digest {summary['digest']}" in logs
+        and "mind the gap" in logs
+        and "hunter2" not in logs + json.dumps(flow_run) + report
+    )
 
     save_image("project/photos/cat/new.png", 1)
     assert "(2 would be evaluated, 3 reused" in run("pack", "project/my set.yaml", "--dry-run").stdout
@@ -104,6 +111,25 @@ def test_a_run_has_linked_tasks_a_report_and_its_workers_warnings(api, monkeypat
     assert "1 added&#58; cat/new.png" in json.dumps(
         of_run(api, "artifacts", flow_run["id"])
     ) and "hunter2" not in json.dumps(flow_run)
+
+
+def test_reports_are_told_apart_and_show_text_unless_that_is_forbidden(api):
+    for folder, line in (("речь", ""), ("отзывы", "samples: false")):
+        Path(folder).mkdir()
+        Path(folder, "t.csv").write_text("text,n\n<b>private</b>,1\n")
+        Path(folder, "r.yaml").write_text(f"source: t.csv\noutput: train.h5\n{line}")
+    Path("last.yaml").write_text("source: отзывы/r.yaml\noutput: last.h5")
+    run("pack", "речь/r.yaml", "last.yaml")
+    newest = {"artifacts": {"type": {"any_": ["markdown"]}}, "sort": "CREATED_DESC", "limit": 3}
+    reports = {
+        found["description"].partition("&")[0]: found for found in api.post("/artifacts/filter", json=newest).json()
+    }
+    assert len({found["key"] for found in reports.values()}) == 3
+    assert {name: "&#60;b&#62;private" in found["data"] for name, found in reports.items()} == {
+        "речь › train": True,
+        "отзывы › train": False,
+        "last": False,
+    }
 
 
 def test_code_sources_with_handles_are_built_again_in_each_worker(api):
@@ -160,17 +186,25 @@ def test_bad_data_fails_at_once_names_the_file_and_notifies(api, photos, inbox):
     assert [task["run_count"] for task in of_run(api, "task_runs", flow_run["id"])] == [1, 1]
 
 
-def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api):
+@pytest.mark.parametrize("how", ["ui", "terminate"])
+def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api, how):
     Path("slow.py").write_text(SLOW)
     with background(
         ["h5press", "pack", "slow.py:rows", "out.h5", "--transform", "slow.py:f", "--num-workers", "1"], "log"
     ) as process:
         wait_for(Path("busy").exists)
         family = psutil.Process(process.pid).children()
-        api.post(f"/flow_runs/{latest_run(api)['id']}/set_state", json={"state": {"type": "CANCELLING"}})
+        if how == "ui":
+            api.post(f"/flow_runs/{latest_run(api)['id']}/set_state", json={"state": {"type": "CANCELLING"}})
+        else:
+            process.terminate()
         assert process.wait(30) == 1
         wait_for(lambda: all(map(is_gone, family)), 3)
     assert "cancelled" in Path("log").read_text() and latest_run(api)["state_type"] == "CANCELLED"
+    assert "work is kept" in latest_run(api)["state"]["message"]
+    wait_for(
+        lambda: {t["state_type"] for t in of_run(api, "task_runs", latest_run(api)["id"])} == {"COMPLETED", "CANCELLED"}
+    )
     assert leftovers() == [".out.h5.work"] and not Path("out.h5").exists()
 
 
@@ -267,3 +301,13 @@ def test_the_documented_flow_with_a_task_of_its_own(photos, api):
     Path("own.py").write_text(f"{code}\nprint(pack_with_review(Recipe(source='photos', output='out.h5')).rows)")
     mean, rows = subprocess.check_output([sys.executable, "own.py"], text=True).split()
     assert int(rows) == 12 and float(mean) == pytest.approx(127.5, abs=5)
+
+
+def test_progress_is_logged_less_often_as_a_stage_goes_on(caplog):
+    lines, times = LogLines(), []
+    with caplog.at_level("INFO", "h5press"):
+        for second in range(36_000):
+            lines.update("scan", 5 * second, 200_000, "rows", second)
+            times += [second] * (len(caplog.messages) - len(times))
+    assert caplog.messages[0] == "scan: 15 of 200,000 rows, 5 rows/s, 11:06:37 left"
+    assert times[:3] == [3, 6, 9] and times[-1] - times[-2] == 300

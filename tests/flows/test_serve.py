@@ -20,12 +20,13 @@ import httpx
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, background, free_port, is_gone, needs_model, program, run, run_json, save_image, wait_for
-from playwright.sync_api import expect, sync_playwright
+from helpers import ROOT, background, free_port, is_gone, needs_model, run, run_json, save_image, wait_for
+from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
 import h5press
+from h5press.flows.serving import deployment_names
 
 SLOW = """import os, pathlib, time
 rows = range(99)
@@ -98,7 +99,18 @@ def runs_of(api, name):
     ).json()
 
 
-def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
+@pytest.fixture
+def page(served, browser):
+    """Logged in, at the overview."""
+    page = browser.new_page(viewport={"width": 1400, "height": 1000})
+    page.route(re.compile(rf"^(?!{served.url})"), lambda route: route.abort())
+    expect.set_options(timeout=60_000)
+    page.goto(re.search(r"each pack is at (\S+)", (served.folder / "log").read_text())[1])
+    expect(page.get_by_role("columnheader", name="last run")).to_be_visible()
+    return page
+
+
+def test_a_triggered_run_completes_and_is_seen_in_the_ui(served, page):
     summary = run_json(
         "trigger",
         "photos",
@@ -115,24 +127,45 @@ def test_a_triggered_run_completes_and_is_seen_in_the_ui(served):
         "photos Completed: photos.h5: written; source A folder of images, 2 classes; rows 12"
         in (served.folder / "log").read_text()
     )
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=program("chromium"), args=["--disable-background-networking"]
-        )
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
-        page.route(lambda url: not url.startswith(served.url), lambda route: route.abort())
-        expect.set_options(timeout=60_000)
-        page.goto(f"{summary['url']}?tab=Task+Runs")
-        for stage in ("plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes"):
-            expect(page.get_by_role("link", name=stage, exact=True).first).to_be_visible()
-        page.goto(f"{summary['url']}?tab=Artifacts")
-        expect(page.get_by_text("scan: 12 of 12 rows").first).to_be_visible()
-        page.get_by_text("photos-report").first.click()
-        expect(page.get_by_text(ds.digest).first).to_be_visible()
-        expect(page.locator("img[src^='data:image/png']")).to_have_count(6)
-        page.goto(f"{served.url}/deployments/deployment/{runs_of(served.api, 'photos')[0]['deployment_id']}/run")
-        for name in ("size", "compression", "max_shrink"):
-            expect(page.get_by_text(h5press.Recipe.model_fields[name].description.split("`")[0]).first).to_be_visible()
+    page.goto(f"{summary['url']}?tab=Task+Runs")
+    for stage in ("plan", "scan", "infer", "create", "fill", "checksum", "check", "attributes"):
+        expect(page.get_by_role("link", name=stage, exact=True).first).to_be_visible()
+    page.goto(f"{summary['url']}?tab=Artifacts")
+    page.get_by_text("photos: written, 12 rows").first.wait_for()
+    page.get_by_text("photos-report").first.click()
+    expect(page.get_by_text(ds.digest).first).to_be_visible()
+    expect(page.locator("img[alt=sample]")).to_have_count(6)
+
+
+def test_runs_from_the_ui_and_the_overview_of_their_packs(served, page):
+    def ended(name):
+        return wait_for(lambda: next((r for r in runs_of(served.api, name)[:1] if r["end_time"]), None))
+
+    def states():
+        page.reload()
+        rows = page.locator("tbody tr")
+        rows.first.wait_for()
+        return {cells[0]: cells[1:] for cells in (row.locator("td").all_inner_texts() for row in rows.all())}
+
+    overview, deployments = page.url, served.api.post("/deployments/filter", json={}).json()
+    addresses = {found["name"]: f"{served.url}/deployments/deployment/{found['id']}" for found in deployments}
+    page.goto(addresses["later"])
+    page.get_by_role("button", name="Run", exact=True).click()
+    with page.expect_response("**/create_flow_run"):
+        page.get_by_text("Quick run").click()
+    page.goto(f"{addresses['photos']}/run")
+    page.locator("input[name=name]").fill("first-try")
+    expect(page.get_by_label("Select Decode")).to_have_text("as in the recipe")
+    page.get_by_text("Split (Optional)").locator("xpath=ancestor::div[fieldset][1]").locator("textarea").fill("val=0.5")
+    with page.expect_response("**/create_flow_run"):
+        page.get_by_role("button", name="Submit").click()
+    assert (ended("later")["name"], ended("photos")["name"]) == ("later", "first-try")
+    assert 0 < len(h5press.HDFDataset(served.folder / "photos.h5", split="val")) < 12
+    page.goto(overview)
+    wait_for(lambda: (found := states())["later"][0] == "failed" and found["photos"][0].startswith("stale"))
+    assert (states()["photos"][2].strip(), states()["later"][4]) == ("12", "Failed")
+    assert page.locator("td img").count() == 2 and "unmounted does not exist" in page.inner_text("body")
+    (served.folder / "photos.h5").unlink()
 
 
 def test_failures_each_have_their_own_message(served):
@@ -178,6 +211,10 @@ def test_a_run_that_is_stopped(served, how, state, message):
         assert trigger.wait(60) == 1
     assert message in Path("log").read_text() and list(served.folder.glob(".slow.h5.work/*.head"))
     wait_for(lambda: runs_of(served.api, "slow")[0]["state_type"] == state)
+    chosen = {"flow_run_id": {"any_": [runs_of(served.api, "slow")[0]["id"]]}}
+    wait_for(lambda: "work is kept" in served.api.post("/logs/filter", json={"logs": chosen}).text, 20)
+    wait_for(lambda: "RUNNING" not in served.api.post("/task_runs/filter", json={"task_runs": chosen}).text, 20)
+    assert "Crash detected" not in served.api.post("/logs/filter", json={"logs": chosen}).text
     wait_for(lambda: f"slow {state.capitalize()[:6]}" in (served.folder / "log").read_text(), 20)
 
 
@@ -358,3 +395,7 @@ def test_the_example_chain_redoes_only_the_edited_photos(served):
     print(found)
     assert first == len(edited) <= third <= second <= 32 * len(edited)
     assert run("status", served.folder / "chain" / "distinct.yaml").stdout.split()[6] == "current"
+
+
+def test_recipes_with_one_name_are_served_under_those_of_their_folders():
+    assert deployment_names(["a/train.yaml", "b/train.yaml", "b/данные.yaml"]) == ["a-train", "b-train", "данные"]

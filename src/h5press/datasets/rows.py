@@ -24,7 +24,7 @@ from h5press.datasets.loading.requests import BatchRequest
 from h5press.datasets.loading.weighing import balancing, weights_in
 from h5press.datasets.side_by_side import Keys, Pairing, SideBySide, pair
 from h5press.datasets.statistics import Stats, column_stats
-from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
+from h5press.datasets.torch_internals import Collated, is_usual_default_collate, waiting_collate_fn
 from h5press.datasets.torchwrench import TorchwrenchMembers
 from h5press.datasets.view import UnknownKeyError, View, ViewOptions
 from h5press.errors import DataError, FileError, RecipeError
@@ -221,7 +221,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         name = self._class_column()
         if name is None or name not in self._view.packs.columns:
             raise AttributeError(f"{self.path} has no column of classes")
-        return self._view.stored(name, self._stored_rows(range(len(self))))
+        return self._view.stored(name, self._all_rows)
 
     def __len__(self) -> int:
         return self._view.packs.length if self._rows is None else len(self._rows)
@@ -284,9 +284,20 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             return [self[index] for index in indices]
         view, rows = self._view, listed_rows(indices, len(self))
         rows = np.asarray(self._through_selection(rows))
-        if self._batches.can_imitate_default_collate and goes_straight_to_default_collate():
+        collate_fn = waiting_collate_fn()
+        if self._batches.can_imitate_default_collate and is_usual_default_collate(collate_fn):
             return [Collated(self._batches.as_default_collate(rows))]
+        if view.is_plain and collate_fn == self.collate and type(self).collate is HDFDataset.collate:
+            return [Collated(self._batches.padded(rows))]
         return view.items(rows)
+
+    def collate(self, items: list[Any]) -> Any:
+        """A `collate_fn` for a stock DataLoader. It pads as `loader()` does, and gives the same batches."""
+        return items[0].batch if type(items[0]) is Collated else self._batches.collated(items)
+
+    @property
+    def _all_rows(self) -> Rows:
+        return self._stored_rows(range(len(self)))
 
     def __iter__(self) -> Iterator[Any]:
         is_own = has_own_items(self, HDFDataset)
@@ -318,7 +329,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         if not isinstance(other, HDFDataset) or other.transform:
             raise RecipeError("join() takes an HDFDataset without a transform. Set `transform` on what it returns.")
         left, right = self._view, other._view
-        own, theirs = (dataset._stored_rows(range(len(dataset))) for dataset in (self, other))
+        own, theirs = self._all_rows, other._all_rows
         pairing, both = pair(left.packs, own, right.packs, theirs, right.stored_names), copy.copy(self)
         both._beside = copy.copy(self), copy.copy(other), pairing
         if self._options.columns:
@@ -327,7 +338,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
 
     @cached_property
     def _keys(self) -> Keys:
-        return Keys(self._view.packs, self._stored_rows(range(len(self))))
+        return Keys(self._view.packs, self._all_rows)
 
     def index_of(self, key: Any) -> int:
         """The row that has this key, such as a file's path in its folder. It raises KeyError if none has."""
@@ -365,14 +376,14 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         columns = [packs.columns[name] for name in self.column_names if name in packs.columns]
         if not any(map(is_plain, columns)):
             raise RecipeError(f"None of these columns of {self.path} is plain numbers or text, so there is no table.")
-        return to_table(packs.rows, filter(is_plain, columns), self._stored_rows(range(len(self))))
+        return to_table(packs.rows, filter(is_plain, columns), self._all_rows)
 
     def stats(self, column: str, axis: int | None = None) -> Stats:
         """The `mean`, `std`, `min` and `max` of a column in the selected rows, in float64, before any transform.
 
         With `axis`, they are arrays with a value for each index along that axis of a row, such as each channel.
         """
-        return column_stats(self._view, column, self._stored_rows(range(len(self))), axis)
+        return column_stats(self._view, column, self._all_rows, axis)
 
     def loader(
         self,
@@ -410,7 +421,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             check_unless_hashed(table)
         measured = batches.tokens(bucket) if packed else bucket
         collation = batches.collation(pad or {}, crop or {}, shuffle, measured if packed else None, max_tokens)
-        parts, rows = self._mixed[1] if self._mixed else [self._part()], self._stored_rows(range(len(self)))
+        parts, rows = self._mixed[1] if self._mixed else [self._part()], self._all_rows
         if bucket is not None or max_tokens is not None:
             lengths = batches.lengths(measured, collation.cuts)
             grouping = Grouping(lengths if self._rows is None else lengths[as_array(rows)], max_tokens, packed)

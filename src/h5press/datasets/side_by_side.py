@@ -31,7 +31,7 @@ def _keys_of(table: Table) -> list[str]:
         raise DataError(f"{table.path} has no keys. Pack it from a folder, or name a table's column with `key`.")
     if not table.manifest.get("rows_follow_keys", True):
         raise DataError(
-            f"The rows of {table.path} have no keys left: a `batch_transform` changed their number or order."
+            f"The rows of {table.path} have lost their keys: a `batch_transform` changed their number or order."
         )
     return keys
 

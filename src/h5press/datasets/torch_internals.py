@@ -1,6 +1,7 @@
 """Every use of PyTorch's private names. A test fails if one of them moves."""
 
 import sys
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch.utils.data import Subset, default_collate, get_worker_info
 from torch.utils.data._utils.collate import default_collate_fn_map
 from torch.utils.data._utils.fetch import _IterableDatasetFetcher, _MapDatasetFetcher
+from torch.utils.data._utils.pin_memory import pin_memory
 
 _FETCH, _SUBSET_FETCH = _MapDatasetFetcher.fetch.__code__, Subset.__getitems__.__code__
 _ITERABLE_FETCH = _IterableDatasetFetcher.fetch.__code__
@@ -45,19 +47,30 @@ def _collates_as_usual(collators: tuple[tuple[Any, Any], ...]) -> bool:
     return not any(issubclass(ours, kind) for kind in foreign for ours in _COLLATED_TYPES)
 
 
-def goes_straight_to_default_collate() -> bool:
-    """For `__getitems__`: whether its caller is a DataLoader that will hand the rows to `default_collate`.
+def waiting_collate_fn() -> Any:
+    """For `__getitems__`: the function that its caller will hand the rows to, if that is a DataLoader.
 
     Then nobody else can see them, and building rows only to have them stacked again can be skipped.
     """
     frame: Any = sys._getframe(1).f_back
     while frame is not None and frame.f_code is _SUBSET_FETCH:
         frame = frame.f_back
-    if frame is None or frame.f_code is not _FETCH:
-        return False
-    return frame.f_locals["self"].collate_fn is default_collate and _collates_as_usual(
-        tuple(default_collate_fn_map.items())
-    )
+    return frame.f_locals["self"].collate_fn if frame is not None and frame.f_code is _FETCH else None
+
+
+def is_usual_default_collate(collate_fn: Any) -> bool:
+    return collate_fn is default_collate and _collates_as_usual(tuple(default_collate_fn_map.items()))
+
+
+def pinning[T](make: Callable[[T], Any]) -> Callable[[T], Any]:
+    """Pins what it makes, in any thread, for the accelerator that is current in this one."""
+    device = torch.accelerator.current_device_index()
+
+    def make_pinned(given: T) -> Any:
+        with torch.accelerator.device_index(device):
+            return pin_memory(make(given))
+
+    return make_pinned
 
 
 def is_in_a_loader() -> bool:

@@ -15,7 +15,7 @@ from h5press.datasets.loading.loader import Feed, Loader, has_own_items, refuse_
 from h5press.datasets.loading.ordering import Part
 from h5press.datasets.loading.requests import BatchRequest, Reply
 from h5press.datasets.tape import Tape
-from h5press.datasets.torch_internals import Collated, goes_straight_to_default_collate
+from h5press.datasets.torch_internals import Collated, is_usual_default_collate, waiting_collate_fn
 from h5press.errors import DataError, RecipeError
 from h5press.format.folder.version import FolderPack
 from h5press.format.opening import open_table
@@ -74,7 +74,8 @@ class Windowed(Dataset[dict[str, torch.Tensor]]):
         if has_own_items(self, Windowed):
             return [self[index] for index in indices]
         windows = listed_rows(indices, len(self))
-        return [Collated(self._batch(windows))] if goes_straight_to_default_collate() else self._items(windows)
+        is_unseen = is_usual_default_collate(waiting_collate_fn())
+        return [Collated(self._batch(windows))] if is_unseen else self._items(windows)
 
     def _fetch(self, windows: Array) -> set[Arrival]:
         return self._tape.fetch(self._places(windows)[1], self._size)

@@ -143,6 +143,13 @@ class Batches:
         structure, columns = self._view.structure, [values for values, _ in self._from_cells(rows, {}, None)]
         return columns if structure.kind == "tuple" else structure.build(columns)
 
+    def padded(self, rows: Array) -> Any:
+        """For a plain view: what `collated` makes of these rows' items."""
+        return assemble(self._view.structure, self._from_cells(rows, {}, None), bool(self._view.options.as_tuple))
+
+    def collated(self, items: list[Any]) -> Any:
+        return assemble(*self._from_items(items, {}), bool(self._view.options.as_tuple))
+
     def batch(self, request: BatchRequest, rows: Array) -> Any:
         view, (pad, cuts, is_random, packed, max_tokens), cropper = self._view, request.collation, None
         if cuts:
@@ -164,7 +171,7 @@ class Batches:
         structure, columns = (
             (view.structure, self._from_cells(rows, pad, cropper))
             if view.is_plain
-            else self._from_rows(rows, pad, cropper and cropper.read)
+            else self._from_items(view.items(rows, cropper and cropper.read), pad)
         )
         for position, column in enumerate(self._columns if self._kept_padding else ()):
             values, lengths = columns[position]
@@ -216,10 +223,9 @@ class Batches:
         (cells,) = view.cells([column.name], rows, read)
         return (to_rows(cells), None) if column.missing else collate_cells(cells, column.shape is None, fill)
 
-    def _from_rows(self, rows: Array, pad: Mapping[str, Any], read: Read | None) -> tuple[Structure, list[Batched]]:
+    def _from_items(self, items: list[Any], pad: Mapping[str, Any]) -> tuple[Structure, list[Batched]]:
         """After a transform, a leaf stands for the stored column that had its name, or its place in the tuple."""
-        view, items = self._view, self._view.items(rows, read)
-        structure = Structure.of(items[0])
+        view, structure = self._view, Structure.of(items[0])
         stored = dict(zip(view.structure.names, self._columns))
         if structure.kind != "dict" and structure.names != view.structure.names:
             stored = {}

@@ -1,5 +1,6 @@
 """How batches that are read ahead reach the training loop."""
 
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,20 @@ from h5press.storage.files import Array
 
 # Each tensor in shared memory costs a file, a connection to pass it on, and a fault for each page on both sides.
 _MOST_PIPED_BYTES = 1 << 20
+_HANDOVER_SECONDS, _STREAK = 2e-4, 3
+
+
+def ahead_if_it_pays[T, R](function: Callable[[T], R], items: Iterator[T], threads: int, ahead: int) -> Iterator[R]:
+    """`map`. Threads take over once reading and the caller's work both take longer than a handover from one does."""
+    streak = 0
+    for item in items:
+        began = time.perf_counter()
+        result = function(item)
+        given = time.perf_counter()
+        yield result
+        is_slow = given - began > _HANDOVER_SECONDS and time.perf_counter() - given > _HANDOVER_SECONDS
+        if (streak := streak + 1 if is_slow else 0) == _STREAK:
+            yield from on_threads(function, items, threads, ahead)
 
 
 def on_threads[T, R](function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:

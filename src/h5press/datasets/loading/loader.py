@@ -12,11 +12,12 @@ from h5press.datasets.loading.content import Content
 from h5press.datasets.loading.fetching import Fetch, fetched_ahead
 from h5press.datasets.loading.flattening import PackedBatch
 from h5press.datasets.loading.grouping import Grouping
-from h5press.datasets.loading.handover import for_the_pipe, on_threads
+from h5press.datasets.loading.handover import ahead_if_it_pays, for_the_pipe
 from h5press.datasets.loading.lanes import Lanes
 from h5press.datasets.loading.ordering import Epoch, Ordering, Part
 from h5press.datasets.loading.requests import BatchRequest, Reply
 from h5press.datasets.loading.steps import Steps
+from h5press.datasets.torch_internals import pinning
 from h5press.errors import DataError, RecipeError
 from h5press.storage.files import Array
 
@@ -93,6 +94,11 @@ def _world_size() -> int:
     return torch.distributed.get_world_size() if is_running else 1
 
 
+def _can_pin() -> bool:
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return accelerator is not None and accelerator.type != "mps"
+
+
 def has_own_items(dataset: Any, ours: type[Any]) -> bool:
     """Whether it is a subclass with its own idea of an item, which reading whole batches would skip."""
     return type(dataset).__getitem__ is not ours.__getitem__
@@ -137,7 +143,8 @@ class Loader(DataLoader[Any]):
     must make the loader. `distributed` may be the process group to deal the rows to, or False to read alone.
     `weights` has a number for each row, in proportion to which it is drawn.
     A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where the dataset has said
-    that it `only_copies`, unless `collate_fn`, `pin_memory`, `worker_init_fn` or `timeout` needs processes.
+    that it `only_copies`, unless `collate_fn`, `worker_init_fn` or `timeout` needs processes. Such threads start only
+    once the training step takes long enough for reading ahead to pay.
     """
 
     def __init__(
@@ -154,11 +161,12 @@ class Loader(DataLoader[Any]):
         weights: Any = None,
         **options: Any,
     ) -> None:
-        for name in sorted({"pad", "bucket", "max_tokens", "packed", "crop", "balance"} & options.keys()):
-            raise RecipeError(f"`{name}` is for the rows of an HDFDataset, and not for windows or volumes.")
-        if refused := {"sampler", "batch_sampler"} & options.keys() or (
-            options.get("in_order") is False and {"in_order"}
-        ):
+        if of_rows := {"pad", "bucket", "max_tokens", "packed", "crop", "balance"} & options.keys():
+            raise RecipeError(f"`{min(of_rows)}` is for the rows of an HDFDataset, and not for windows or volumes.")
+        refused = {"sampler", "batch_sampler"} & options.keys() | (
+            {"in_order"} if options.get("in_order") is False else set()
+        )
+        if refused:
             raise RecipeError(f"loader() decides the order itself. For `{min(refused)}`, use a stock DataLoader.")
         if seed is not None and seed < 0:
             raise RecipeError("`seed` must not be negative.")
@@ -238,14 +246,17 @@ class Loader(DataLoader[Any]):
         self.set_epoch(epoch + 1)
 
     def _batches(self) -> Iterator[Any]:
-        read: Callable[[Any], Any] = self.dataset.__getitem__
-        workers = self.num_workers
-        if self.pin_memory or (workers and not self._threads_suffice):
+        workers, read, finish = self.num_workers, self.dataset.__getitem__, self.collate_fn
+        if workers and not self._threads_suffice:
             return super().__iter__()
+
         # In this process, DataLoader's own iterator would cost as much as reading a batch of small rows.
+        def batch(request: Any) -> Any:
+            return finish(read(request))
+
+        make = pinning(batch) if self.pin_memory and _can_pin() else batch
         requests, ahead = iter(self._requests), workers * (self.prefetch_factor or 0)
-        replies = on_threads(read, requests, workers, ahead) if workers else map(read, requests)
-        return map(self.collate_fn, replies)
+        return ahead_if_it_pays(make, requests, workers, ahead) if workers else map(make, requests)
 
     def set_epoch(self, epoch: int) -> None:
         """After `load_state_dict`, naming the same epoch keeps its place."""
@@ -273,14 +284,9 @@ class Loader(DataLoader[Any]):
             raise DataError(f"The state was saved on other data than this loader reads. {advice}")
         if (parts := state.get("parts", self._content.parts)) != self._content.parts:
             raise DataError(f"The state was saved on {parts}, and this loader reads {self._content.parts}.")
-        for name in (
-            name
-            for name, value in self._fixed.items()
-            if state.get(name, value if name == "lengths" else None) != value
-        ):
-            raise DataError(
-                f"The state was saved with {name} {state.get(name)}, and this loader has {self._fixed[name]}."
-            )
+        for name, value in self._fixed.items():
+            if state.get(name, value if name == "lengths" else None) != value:
+                raise DataError(f"The state was saved with {name} {state.get(name)}, and this loader has {value}.")
         self._seed, self._epoch, self._epoch_used = state["seed"], state["epoch"], False
         self._ordering.lanes = [lanes and Lanes(*lanes) for lanes in state.get("lanes", [None])]
         self._start = self._position = state["position"]
