@@ -21,6 +21,10 @@ def each(function, budget=0.7):
     return partial(rate, lambda: map(function, itertools.count()), lambda _: 1, budget)
 
 
+def inverse(function):
+    return 1 / seconds(function)
+
+
 def volumes():
     """It is four times the size of our cache of chunks, so few crops find theirs there."""
     tile = ndimage.zoom(GENERATOR.random((32, 32, 32)), 8, order=1)
@@ -98,8 +102,20 @@ def tokens():
             group = file["sequence"]
             return [torch.from_numpy(group[f"data_{number}"][()]) for number in range(len(group))]
 
-    contenders = {"h5press": lambda: 1 / seconds(h5press.HDF5Handler.load, path), "h5py": lambda: 1 / seconds(plain)}
-    yield Race("HDF5Handler.load, 20,000 tensors", contenders, "s").line("h5py", 3, note=", not sharing")
+    def only_finding():
+        """HDF5's own calls that tell each tensor's type, shape and place, through a file object as h5press opens it."""
+        with open(path, "rb", buffering=0) as raw, h5py.File(raw) as file:
+            group = file["sequence"].id
+            names = []
+            group.links.iterate(names.append)
+            for name in names:
+                dataset = h5py.h5d.open(group, name)
+                dataset.get_type(), dataset.shape, dataset.get_offset()
+
+    ways = {"h5press": partial(h5press.HDF5Handler.load, path), "h5py": plain, "only finding them": only_finding}
+    race = Race("HDF5Handler.load, 20,000 tensors", {n: partial(inverse, way) for n, way in ways.items()}, "s", 5)
+    yield race.line("h5py", 3, note=", not sharing")
+    yield race.line("only finding them", note=", the limit")
 
     stream = GENERATOR.integers(50_000, size=100_000_000, dtype=np.uint16)
     stream.tofile("tokens.bin")

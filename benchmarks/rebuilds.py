@@ -7,6 +7,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
 import pyarrow
@@ -18,6 +19,7 @@ from xxhash import xxh3_128_digest
 import h5press
 from h5press.api.pack import run_stages
 
+COMMAND = str(Path(sys.executable).with_name("h5press"))
 EMPTY_FLOW = """
 from prefect import flow, task
 step = task(lambda: None, name="step")
@@ -57,6 +59,12 @@ def updates():
             [full / t for t in times],
             target,
         )
+    took = np.median(
+        [seconds(subprocess.check_output, [COMMAND, "show", "photos.h5", "--html", "page.html"]) for _ in range(3)]
+    )
+    yield fact(
+        "show --html of those 3 GB (target: 2 s, 10 MB)", f"{took:.2f} s, {os.path.getsize('page.html') / 1e6:.1f} MB"
+    )
     remove("photos")
 
 
@@ -68,7 +76,6 @@ def overheads():
         "DO_NOT_TRACK": "1",
     }
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")} | quiet
-    command = str(Path(sys.executable).with_name("h5press"))
 
     def call(*arguments, **more):
         return subprocess.run(arguments, env=environment | more, check=True, capture_output=True, text=True).stdout
@@ -76,16 +83,34 @@ def overheads():
     def plain():
         return seconds(lambda: h5press.pack_to_hdf("few", "plain.h5", size=224, exists="overwrite"))
 
-    pack = (command, "pack", "few", "flow.h5", "--size", "224", "--exists", "overwrite")
+    pack = (COMMAND, "pack", "few", "flow.h5", "--size", "224", "--exists", "overwrite")
     contenders = {
         "h5press": lambda: 1 / seconds(call, *pack),
         "an empty flow plus the packing": lambda: 1 / (seconds(call, sys.executable, "-c", EMPTY_FLOW) + plain()),
     }
     yield Race("h5press pack, embedded server", contenders, "s", warm_up=True).line("an empty flow plus the packing", 1)
 
+    photo_folder("tiny", 20, (500, 375))
+    Path("tiny.yaml").write_text("source: tiny\noutput: tiny.h5")
+
+    def first_line_and_end():
+        remove("tiny.h5")
+        began = time.perf_counter()
+        with subprocess.Popen([COMMAND, "pack", "tiny.yaml"], env=environment, stdout=PIPE, stderr=PIPE) as process:
+            next(line for line in process.stderr if b"to evaluate" in line)
+            first = time.perf_counter() - began
+            process.communicate()
+        return first, os.path.getmtime("tiny.h5") - time.time() + (end := time.perf_counter() - began), end
+
+    first, written, end = np.median([first_line_and_end() for _ in range(3)], axis=0)
+    case = "h5press pack of 20 JPEGs, no server: the plan is printed (target: 4 s), the file written, the command ends"
+    yield fact(case, f"{first:.1f} s, {written:.1f} s, {end:.1f} s")
+    for case, arguments in (("the same, unchanged (target: 2 s)", "pack"), ("h5press status (target: 1 s)", "status")):
+        yield fact(case, f"{np.median([seconds(call, COMMAND, arguments, 'tiny.yaml') for _ in range(5)]):.2f} s")
+
     Path("idle.yaml").write_text("source: few\noutput: idle.h5")
     with subprocess.Popen(
-        [command, "serve", "idle.yaml", "--port", "4277"],
+        [COMMAND, "serve", "idle.yaml", "--port", "4277"],
         env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
@@ -101,7 +126,7 @@ def overheads():
     for arguments in (["--help"], ["show", "flow.h5"], ["verify", "flow.h5"]):
         yield fact(
             f"h5press {arguments[0]} (target: 0.5 s)",
-            f"{sorted(seconds(call, command, *arguments) for _ in range(5))[2]:.2f} s",
+            f"{sorted(seconds(call, COMMAND, *arguments) for _ in range(5))[2]:.2f} s",
         )
 
 

@@ -19,6 +19,19 @@ def size_of(batch):
     return len(next(iter(batch.values())))
 
 
+class NoReading:
+    """It gives one finished batch, whatever is asked for."""
+
+    def __init__(self, ds):
+        self.length, self.batch = len(ds), next(iter(ds.loader(BATCH)))
+
+    def __len__(self):
+        return self.length
+
+    def __getitems__(self, rows):
+        return self.batch
+
+
 def packing(workload, items, peers, counts):
     is_large, rows = workload.startswith("150"), Rows(items)
     contenders = {"h5press": writing(len(items), "ours.h5", partial(h5press.pack_to_hdf, rows))}
@@ -87,6 +100,7 @@ def reading(workload, items, peers, counts):
     race = Race(
         f"loader(), {workload}",
         ours | {name: speed(partial(shuffled, name)) for name in readers},
+        repeats=7,
         warm_up=True,
         once=real,
     )
@@ -95,13 +109,18 @@ def reading(workload, items, peers, counts):
     yield race.line(best, None if near_limit else 2, note=", the best")
     yield race.line("the limit", 0.7 if near_limit else None)
     yield race.line("h5py loop", 3 if is_large else 20)
-    yield race.line(best, None, "workers", f"loader(num_workers=2), {workload}", ", without workers")
+    yield race.line("h5press", 1, "workers", f"loader(num_workers=2), {workload}", " without workers")
 
-    ours = {"h5press": speed(lambda: DataLoader(ds, BATCH, True, collate_fn=collate))}
+    ours = {
+        "h5press": speed(lambda: DataLoader(ds, BATCH, True, collate_fn=ds.collate if "tokens" in items[0] else None))
+    }
+    ours["the limit"] = speed(partial(DataLoader, NoReading(ds), BATCH, True, collate_fn=lambda batch: batch))
     ours["rows already in memory"] = speed(lambda: DataLoader(items, BATCH, True, collate_fn=collate))
     race = Race(f"stock DataLoader, {workload}", ours | {name: speed(partial(stock, name)) for name in real}, once=real)
     yield race.line(race.best(real), 2, note=", the best")
     yield race.line("rows already in memory")
+    if workload == "records of numbers":
+        yield race.line("the limit", note=": PyTorch's loader alone")
     yield race.line("h5py loop", 1.5 if is_large else 5)
 
     def one_by_one(dataset):

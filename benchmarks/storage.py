@@ -4,12 +4,16 @@ import gc
 import io
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import h5py
+import lz4.block
 import numpy as np
 import psutil
 import torch
 import xxhash
+import zstandard
 from harness import Race, fact, rate, remove, seconds, sync, writing
 from peers import H5pyLoop, H5pyRows
 from PIL import Image
@@ -21,6 +25,35 @@ import h5press
 
 def size_of(batch):
     return len(batch["label"])
+
+
+def bare_reads(layout):
+    size = int(np.prod(layout.shape[1:]))
+    with open("cold.h5", "rb", buffering=0) as file, ThreadPoolExecutor(16) as pool:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for rows in np.random.permutation(layout.shape[0])[: 20 * BATCH].reshape(20, 16, -1).tolist():
+            yield list(
+                pool.map(lambda own: [os.pread(file.fileno(), size, layout.offset + r * size) for r in own], rows)
+            )
+
+
+def only_decompressing(codec):
+    """Chunks that are in memory already, on all cores. Each result is dropped, so it stays in the core's cache."""
+    with h5py.File("small.h5") as file:
+        chunks = [file["image"].id.read_direct_chunk((row, 0, 0, 0))[1] for row in range(1000)]
+        size = file["image"][0].nbytes
+
+    def decompress(own):
+        unzstd = zstandard.ZstdDecompressor().decompress
+        for chunk in own:
+            unzstd(chunk) if codec == "zstd" else lz4.block.decompress(memoryview(chunk)[16:], size)
+
+    def speed():
+        with ThreadPoolExecutor(cores := os.process_cpu_count()) as pool:
+            shares = [chunks[number::cores] for number in range(cores)]
+            return len(chunks) / seconds(lambda: list(pool.map(decompress, shares)))
+
+    return speed
 
 
 def cold():
@@ -42,7 +75,9 @@ def cold():
 
         ours = partial(contender, lambda: h5press.HDFDataset("cold.h5").loader(BATCH, True), "ours")
         theirs = partial(contender, lambda: DataLoader(H5pyRows("cold.h5", ["image", "label"]), BATCH, True), "h5py")
-        yield Race(f"cold cache, {name} rows", {"h5press": ours, "h5py loop": theirs}).line("h5py loop", target)
+        bare = partial(contender, partial(bare_reads, h5press.LazyArray("cold.h5/image").layout), "bare")
+        race = Race(f"cold cache, {name} rows", {"h5press": ours, "h5py loop": theirs, "bare reads": bare}, repeats=5)
+        yield from (race.line("h5py loop", target), race.line("bare reads", note=" on 16 threads, the limit"))
         wanted = batches * BATCH * (pixels[0].nbytes + 8)
         yield fact(
             f"cold cache, {name} rows: bytes read for each one wanted (target: 2)", f"{read['ours'] / wanted:.2f}"
@@ -76,7 +111,16 @@ def compressed():
                 "h5press": partial(rate, partial(ds.loader, BATCH, True), size_of),
                 "h5py loop": partial(rate, partial(DataLoader, plain, BATCH, True), size_of),
             }
-            yield Race(f"loader(), {name} rows, {codec}", contenders).line("h5py loop", 3)
+            contenders["workers"] = partial(rate, partial(ds.loader, BATCH, True, num_workers=2), size_of, 1)
+            has_limit = side == LARGE_SIDE and codec != "gzip"
+            contenders |= {"only decompressing": only_decompressing(codec)} if has_limit else {}
+            race = Race(f"loader(), {name} rows, {codec}", contenders, repeats=5)
+            yield race.line("h5py loop", 3)
+            yield from [race.line("only decompressing", note=", the limit")] if has_limit else []
+            if codec == "zstd":
+                yield race.line(
+                    "h5press", 1, "workers", f"loader(num_workers=2), {name} rows, zstd", " without workers"
+                )
             del ds, plain, contenders
     pictures = [
         np.array(Image.open(io.BytesIO(photo(number, (LARGE_SIDE,) * 2)))).transpose(2, 0, 1).copy()
@@ -111,9 +155,11 @@ def encoded():
 
     contenders = {"h5press": loader(ds), "Pillow on the files": loader(Files(paths))}
     contenders["threads"] = partial(rate, lambda: ds.loader(32, True), size_of, 1)
+    contenders["workers"] = partial(rate, lambda: ds.loader(32, True, num_workers=2), size_of, 1)
     race = Race("JPEGs decoded on reading, stock DataLoader, 2 workers", contenders)
     yield race.line("Pillow on the files", 1.5)
     yield race.line("Pillow on the files", 1.5, "threads", "JPEGs decoded on reading, loader()", ", 2 workers")
+    yield race.line("threads", 1, "workers", "JPEGs decoded on reading, loader(num_workers=2)", ", without workers")
 
 
 def verification():

@@ -1,5 +1,6 @@
 """The program of our own Prefect server. It lives until its input is closed, which its parent's death also does."""
 
+import gc
 import os
 import socket
 import sys
@@ -30,12 +31,15 @@ def _mark_crashed(port: int, run_ids: list[str]) -> None:
 
 
 def main() -> None:
-    from prefect.settings import get_current_settings
-
     listener = socket.socket(fileno=int(sys.argv[1]))
     port = listener.getsockname()[1]
+    gc.disable()  # collecting would take a sixth of the time that loading Prefect does
     app = Gate(create_server_app(embedded=sys.argv[2] == "embedded"), os.environ["PREFECT_SERVER_API_AUTH_STRING"])
+    gc.freeze()
+    gc.enable()
     config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)
+    from prefect.settings import get_current_settings
+
     home = Path(get_current_settings().home)
     home.mkdir(parents=True, exist_ok=True)
 

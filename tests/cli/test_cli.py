@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import h5py
@@ -102,7 +103,7 @@ def test_an_update_with_nothing_to_do_starts_no_server(photos):
     (photos / "dog/bad.png").write_text("no")
     Path("a.yaml").write_text("source: photos\noutput: a.h5\nmax_errors: 1")
     Path("b.yaml").write_text("source: a.yaml\noutput: b/\nselect: label")
-    os.utime(photos / "dog/bad.png", (1, 1))
+    time.sleep(2.1)  # a file that was written a moment ago is not trusted to be unchanged
     digest = update("b.yaml", "c.h5") and h5press.HDFDataset("b").digest
     for flags in ([], ["--dry-run"]):
         summary = run_json("pack", "b.yaml", *flags)

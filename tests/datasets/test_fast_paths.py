@@ -168,7 +168,7 @@ def test_arrow_writes_floats_and_text_as_python_does():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("options", [{}, {"as_tuple": ["ids", "ids_lengths", "int"]}])
+@pytest.mark.parametrize("options", [{}, {"as_tuple": ["ids", "int"]}])
 def test_our_collate_fn_gives_the_loaders_batches_with_and_without_its_short_cut(workers, options):
     rows = [{**row, "labels": np.arange(n, dtype="u2"), "maybe": n or None} for n, row in enumerate(DIRECT * 2)]
     ds = pack(rows, ds_kwds=options)

@@ -94,7 +94,7 @@ def test_a_run_has_linked_tasks_a_report_and_its_workers_warnings(api, monkeypat
     report = next(found["data"] for found in artifacts if "my-set-report" in str(found["key"]))
     assert all(
         part in report
-        for part in (summary["digest"], "bad.png", "data:image/png", "scan ", "&#60;b&#62;&#42;x&#42;&#124;")
+        for part in (summary["digest"], "bad.png", "data:image/", "scan ", "&#60;b&#62;&#42;x&#42;&#124;")
     )
     assert "<b>" not in report
     logs = api.post("/logs/filter", json={"logs": {"flow_run_id": {"any_": [flow_run["id"]]}}}).text

@@ -142,12 +142,15 @@ def test_runs_from_the_ui_and_the_overview_of_their_packs(served, page):
         return wait_for(lambda: next((r for r in runs_of(served.api, name)[:1] if r["end_time"]), None))
 
     def states():
-        page.reload()
+        page.goto(overview)
         rows = page.locator("tbody tr")
         rows.first.wait_for()
         return {cells[0]: cells[1:] for cells in (row.locator("td").all_inner_texts() for row in rows.all())}
 
-    overview, deployments = page.url, served.api.post("/deployments/filter", json={}).json()
+    overview, deployments = (
+        re.search(r"each pack is at (\S+)", (served.folder / "log").read_text())[1],
+        served.api.post("/deployments/filter", json={}).json(),
+    )
     addresses = {found["name"]: f"{served.url}/deployments/deployment/{found['id']}" for found in deployments}
     page.goto(addresses["later"])
     page.get_by_role("button", name="Run", exact=True).click()
@@ -161,7 +164,6 @@ def test_runs_from_the_ui_and_the_overview_of_their_packs(served, page):
         page.get_by_role("button", name="Submit").click()
     assert (ended("later")["name"], ended("photos")["name"]) == ("later", "first-try")
     assert 0 < len(h5press.HDFDataset(served.folder / "photos.h5", split="val")) < 12
-    page.goto(overview)
     wait_for(lambda: (found := states())["later"][0] == "failed" and found["photos"][0].startswith("stale"))
     assert (states()["photos"][2].strip(), states()["later"][4]) == ("12", "Failed")
     assert page.locator("td img").count() == 2 and "unmounted does not exist" in page.inner_text("body")

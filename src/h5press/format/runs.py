@@ -1,5 +1,6 @@
 """Runs of rows in several parts, as one table: a folder pack, a glob of packs, or the rows of a pack being made."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
@@ -201,7 +202,11 @@ class Runs(Direct):
             return range(0)
         runs = range(self.edges.searchsorted(rows.start, "right") - 1, self.edges.searchsorted(rows.stop))
         is_worth_opening = self.has_few_parts or len(rows) >= _LONG_RUN
-        return runs if is_worth_opening and len(runs) <= max(4, len(rows) // _LONG_RUN) else range(0)
+        if not is_worth_opening or len(runs) > max(4, len(rows) // _LONG_RUN):
+            return range(0)
+        # Rows in memory have no stored offsets, so each visit costs as much as their whole part.
+        visits = Counter(self._owners[runs.start : runs.stop].tolist())
+        return runs if all(count <= 4 or isinstance(self.parts[n], Pack) for n, count in visits.items()) else range(0)
 
     def visits(self, rows: Rows) -> Iterator[tuple[Readable, slice | Array, Rows]]:
         """Each part to read, where its rows go among those asked for, and which of its own they are."""
@@ -223,7 +228,8 @@ class Runs(Direct):
         shapes = column.shape or (0,) * column.type.ndim
         cells = Cells.join(found or [Cells(column.type, 0, np.empty(0, column.type.storage), shapes)])
         if visits[1:] and not isinstance(visits[0][1], slice):
-            cells = cells.take(np.argsort(np.concatenate([cast(Array, place) for _, place, _ in visits])))
+            places = np.concatenate([cast(Array, place) for _, place, _ in visits])
+            cells = cells if (places[1:] > places[:-1]).all() else cells.take(np.argsort(places))
         shapes_now = cells.shapes if column.shape is None else column.shape
         return Cells(column.type, cells.count, cells.values, shapes_now, cells.present if column.missing else None)
 

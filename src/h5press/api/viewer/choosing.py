@@ -25,8 +25,10 @@ def typical_rows(table: Table, count: int) -> list[int]:
     """One of each class and split, as noted while packing, and then rows from all over, until there are `count`."""
     noted = (facts.get("examples", ()) for facts in table.json_record("statistics", {}).values())
     rows = dict.fromkeys(row for row in chain.from_iterable(zip_longest(*noted)) if row is not None)
-    spread = np.linspace(0, table.length - 1, min(table.length, max(0, count - len(rows)))).astype(np.int64).tolist()
-    return list(rows | dict.fromkeys(range(table.length) if table.length <= count else spread))
+    for wanted in (count - len(rows), count):  # the second time for those that were taken already
+        spread = np.linspace(0, table.length - 1, max(0, wanted)).astype(np.int64).tolist()
+        rows |= dict.fromkeys([row for row in dict.fromkeys(spread) if row not in rows][: max(0, count - len(rows))])
+    return list(rows)
 
 
 def chosen_rows(table: Table, span: str | None, conditions: Sequence[str]) -> list[int]:

@@ -61,11 +61,10 @@ class UsualRows:
     def __init__(self, structure: Structure, types: list[ValueType]) -> None:
         self._container = dict if structure.kind == "dict" else tuple
         keys = self._keys = structure.keys if structure.kind == "dict" else tuple(range(len(types)))
-        self._pick: Any = itemgetter(*keys) if keys[1:] else lambda row: (row[keys[0]],)
         self._dense = {at: found for at, found in enumerate(types) if _is_dense(found)}
-        self._others = [
-            at - len(types) for at, found in enumerate(types) if at not in self._dense and found.leaf not in _UNCHANGING
-        ]
+        self._plain = plain = [at for at in range(len(types)) if at not in self._dense]
+        self._pick: Any = itemgetter(*(keys[at] for at in plain)) if plain else None
+        self._others = [place - len(plain) for place, at in enumerate(plain) if types[at].leaf not in _UNCHANGING]
 
     @staticmethod
     def like(structure: Structure | None, cells: dict[str, Cells]) -> UsualRows | None:
@@ -78,8 +77,9 @@ class UsualRows:
         container, width, pick, others = self._container, len(self._keys), self._pick, self._others
         arrays = {at: _Arrays(found) for at, found in self._dense.items()}
         dense = [(self._keys[at], a.ready_dtype, self._dense[at].ndim, a.sizes, a.blobs, a) for at, a in arrays.items()]
-        has_plain, ndarray = len(arrays) < width, np.ndarray
         values: list[Any] = []
+        plain, ndarray = len(self._plain), np.ndarray
+        add = values.append if plain == 1 else values.extend  # of one key, `pick` gives the value itself
         odd = None
         for index in range(start, stop):
             try:
@@ -97,19 +97,18 @@ class UsualRows:
                     if ndim > 1:
                         sizes += value.shape
                     blobs.append(value.tobytes())
-                if has_plain:
-                    values += pick(item)
+                if plain:
+                    add(pick(item))
                     if others:
                         _freeze_last(values, others)
             except TypeError, KeyError, ValueError, RuntimeError:
                 odd = Odd(item)
                 break
         count = (index if odd else stop) - start
-        columns = [
-            arrays[at].first(count) if at in arrays else values[at : count * width : width]
-            for at in range(width if count else 0)
-        ]
-        return count, columns, odd
+        if not count:
+            return 0, [], odd
+        columns: dict[int, Any] = {at: values[place : count * plain : plain] for place, at in enumerate(self._plain)}
+        return count, [arrays[at].first(count) if at in arrays else columns[at] for at in range(width)], odd
 
 
 def _freeze_last(values: list[Any], positions: list[int]) -> None:

@@ -16,6 +16,7 @@ from h5press.format.damage import find_damage, shard_damage
 from h5press.format.folder.large_cells import has_large_cells
 from h5press.format.folder.version import FolderPack, Shard
 from h5press.format.readable import Direct
+from h5press.format.records import are_bad
 from h5press.format.runs import grouped
 from h5press.format.table import Table
 from h5press.format.types import ValueType
@@ -48,7 +49,7 @@ def find_reusable(job: Job, checkpoint: Checkpoint, journal: Journal, survey: Ar
         before = None
     ledgers = [found for found in (before, *(piece.covers.ledger for piece in finished)) if found is not None]
     current = identify(job, survey, np.concatenate(ledgers)) if survey is not None and ledgers else None
-    job.handle.cache["current"] = current if job.recipe.dry_run else None
+    job.handle.cache["current"] = current if before is not None and are_bad(before).any() else None
     if previous:
         check_same_source(job, previous, before, current)
         check_classes(job, previous)
