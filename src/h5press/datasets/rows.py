@@ -437,7 +437,7 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
             collation,
             grouping,
             fetch=partial(self._fetch, whole) if view.packs.is_remote else None,
-            only_copies=bool(options.get("num_workers")) and batches.only_copies,
+            suits_threads=bool(options.get("num_workers")) and batches.suits_threads,
             exact=bool(self._options.as_tuple) and not packed,
         )
         return Loader(self, feed, batch_size, shuffle, weights=weights, **options)

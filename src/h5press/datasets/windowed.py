@@ -107,6 +107,6 @@ class Windowed(Dataset[dict[str, torch.Tensor]]):
             raise RecipeError("Windows have no columns, so `weights` must be an array with a number for each.")
         parts = self._mixed or [self._part()]
         fetch = self._fetch if any(part.remote_bytes for part in parts) else None
-        only_copies = all(array.layout.offset is not None for array in self._tape.arrays)
-        feed = Feed(self._content, self._selection, parts, fetch=fetch, only_copies=only_copies)
+        suits_threads = all(array.layout.offset is not None for array in self._tape.arrays)
+        feed = Feed(self._content, self._selection, parts, fetch=fetch, suits_threads=suits_threads)
         return Loader(self, feed, batch_size, shuffle, **options)

@@ -12,11 +12,11 @@ from h5press.format.types import BLOB_LEAVES, ENCODED_LEAVES, as_numbers
 from h5press.format.values import as_tensor, from_bytes, from_typed
 from h5press.storage.threads import spread
 
-_THREADED_BYTES = 4096  # smaller images decode in less time than handing over the GIL takes
+THREADED_BYTES = 4096  # smaller images decode in less time than handing over the GIL takes
 
 
 def _decodes_slowly(cells: Cells) -> bool:
-    return cells.type.leaf in ENCODED_LEAVES and len(cells.values) > _THREADED_BYTES * cells.count
+    return cells.type.leaf in ENCODED_LEAVES and len(cells.values) > THREADED_BYTES * cells.count
 
 
 def to_rows(cells: Cells) -> list[Any]:

@@ -26,7 +26,7 @@ from h5press.storage.threads import spread
 
 CACHE_BYTES = 128 << 20
 # Below this size, handing the GIL back and forth costs more than a second thread gains.
-_THREADED_CHUNK_BYTES = 12 << 10
+THREADED_CHUNK_BYTES = 12 << 10
 
 
 class ChunkCache:
@@ -66,7 +66,7 @@ class ChunkedReader(Reader):
         self._chunks = chunks
         self._grid = tuple(-(-size // step) for size, step in zip(self.shape, chunks))
         self._chunk_bytes = math.prod(chunks) * self.dtype.itemsize
-        self.is_worth_threads = bool(layout.filters) and self._chunk_bytes >= _THREADED_CHUNK_BYTES
+        self.is_worth_threads = bool(layout.filters) and self._chunk_bytes >= THREADED_CHUNK_BYTES
         # Random rows of a much larger dataset would seldom be found in the cache again.
         self._fits = math.prod(self.shape) * self.dtype.itemsize <= CACHE_BYTES
         self._whole_rows = chunks[1:] == self.shape[1:]
@@ -190,7 +190,7 @@ class ChunkedReader(Reader):
         if not self._whole_rows or not len(rows):
             return super().take(rows)
         self._fetch(rows if self._chunks[0] == 1 else ())
-        if self._chunks[0] == 1 and self._chunk_bytes < _THREADED_CHUNK_BYTES:
+        if self._chunks[0] == 1 and self._chunk_bytes < THREADED_CHUNK_BYTES:
             joined = bytearray().join([self._chunk(row, self._fits) for row in rows.tolist()])
             return np.ndarray((len(rows), *self.shape[1:]), self.dtype, joined)
         if self._chunks[0] == 1:  # each chunk is a row, and is copied while it is still in the core's cache

@@ -19,9 +19,18 @@ def core_count() -> int:
     return int(loky.cpu_count())
 
 
+_thread = threading.local()
+
+
+def stand_in_for_main() -> None:
+    """For a thread that does what the main one otherwise would, and so may share its work out too."""
+    _thread.stands_in = True
+
+
 def idle_cores() -> int:
     """One inside a worker process or thread, whose siblings have the other cores."""
-    if multiprocessing.parent_process() or threading.current_thread() is not threading.main_thread():
+    is_main = threading.current_thread() is threading.main_thread() or hasattr(_thread, "stands_in")
+    if multiprocessing.parent_process() or not is_main:
         return 1
     return max(1, min(_MOST_THREADS, core_count() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 

@@ -1,5 +1,6 @@
 """Whole batches from a view, without building rows where no transform needs them."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
@@ -21,7 +22,7 @@ from h5press.datasets.loading.flattening import IGNORED, flattened
 from h5press.datasets.loading.requests import BatchRequest
 from h5press.datasets.view import Read, View
 from h5press.errors import DataError, RecipeError
-from h5press.format.decode import to_rows
+from h5press.format.decode import THREADED_BYTES, to_rows
 from h5press.format.direct import batch_getter
 from h5press.format.foreign import ForeignTable
 from h5press.format.readable import Direct
@@ -29,7 +30,8 @@ from h5press.format.runs import Runs
 from h5press.format.schema import Column
 from h5press.format.structure import Structure
 from h5press.format.table import Pack
-from h5press.format.types import BYTES, ENCODED_LEAVES, NESTED, STR
+from h5press.format.types import BYTES, ENCODED_LEAVES, NESTED, STR, ValueType
+from h5press.storage.chunked import THREADED_CHUNK_BYTES
 from h5press.storage.files import Array
 
 _LABELS = "labels"
@@ -73,14 +75,12 @@ class Batches:
         )
 
     @property
-    def only_copies(self) -> bool:
-        """Whether a batch needs no decoding, and none of the user's code."""
+    def suits_threads(self) -> bool:
+        """Whether a batch needs none of the user's code, and is only copied, or decoded outside the GIL."""
         view = self._rows_view
         tables = (table.parts[0] if isinstance(table, Runs) else table for table in view.packs.leaves)
         return view.is_plain and all(
-            isinstance(table, Pack)
-            and (column.type.is_number or view.column(column.name).type in (STR, BYTES))
-            and table.array(column, "values").layout.offset is not None
+            isinstance(table, Pack) and _leaves_the_gil_free(table, column, view.column(column.name).type)
             for table in tables
             for column in filter(None, map(table.schema.columns.get, view.names))
         )
@@ -249,6 +249,15 @@ class Batches:
             if not view.has_row_transform and (found := lengths.get(view.lengths_of.get(name, ""))) is not None:
                 columns[position] = found, None
         return structure, columns
+
+
+def _leaves_the_gil_free(pack: Pack, column: Column, given_as: ValueType) -> bool:
+    if given_as.leaf in ENCODED_LEAVES:
+        return column.size > THREADED_BYTES * column.length
+    array = pack.array(column, "values")
+    chunk_bytes = math.prod(array.layout.chunks or [0]) * array.dtype.itemsize
+    is_light = array.layout.offset is not None or chunk_bytes >= THREADED_CHUNK_BYTES or not column.type.ndim
+    return is_light and (given_as.is_number or given_as in (STR, BYTES))
 
 
 def _is_labels(name: str) -> bool:

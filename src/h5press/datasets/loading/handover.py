@@ -11,21 +11,24 @@ import torch
 
 from h5press.datasets.loading.flattening import PackedBatch
 from h5press.storage.files import Array
+from h5press.storage.threads import idle_cores, stand_in_for_main
 
 # Each tensor in shared memory costs a file, a connection to pass it on, and a fault for each page on both sides.
 _MOST_PIPED_BYTES = 1 << 20
-_HANDOVER_SECONDS, _STREAK = 2e-4, 3
+_HANDOVER_SECONDS, _DECODING_SECONDS, _STREAK = 2e-4, 0.01, 3
 
 
 def ahead_if_it_pays[T, R](function: Callable[[T], R], items: Iterator[T], threads: int, ahead: int) -> Iterator[R]:
-    """`map`. Threads take over once reading and the caller's work both take longer than a handover from one does."""
+    """`map`. Threads take over once reading and the caller's work both take longer than a handover from one does,
+    or if reading is slow and they are more than would share one batch."""
     streak = 0
     for item in items:
         began = time.perf_counter()
         result = function(item)
         given = time.perf_counter()
         yield result
-        is_slow = given - began > _HANDOVER_SECONDS and time.perf_counter() - given > _HANDOVER_SECONDS
+        reading, using = given - began, time.perf_counter() - given
+        is_slow = min(reading, using) > _HANDOVER_SECONDS or (reading > _DECODING_SECONDS and threads > idle_cores())
         if (streak := streak + 1 if is_slow else 0) == _STREAK:
             yield from on_threads(function, items, threads, ahead)
 
@@ -33,7 +36,7 @@ def ahead_if_it_pays[T, R](function: Callable[[T], R], items: Iterator[T], threa
 def on_threads[T, R](function: Callable[[T], R], items: Iterable[T], threads: int, ahead: int) -> Iterator[R]:
     """`map`, in order, with up to `ahead` results begun before they are asked for."""
     pending: deque[Future[R]] = deque()
-    pool = ThreadPoolExecutor(threads, "h5press-loader")
+    pool = ThreadPoolExecutor(threads, "h5press-loader", stand_in_for_main)
     try:
         for item in items:
             pending.append(pool.submit(function, item))

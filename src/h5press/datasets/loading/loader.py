@@ -122,7 +122,7 @@ class Feed(NamedTuple):
     collation: Any = None
     grouping: Grouping | None = None
     fetch: Fetch | None = None
-    only_copies: bool = False
+    suits_threads: bool = False
     even: bool = False
     exact: bool = False
 
@@ -142,8 +142,8 @@ class Loader(DataLoader[Any]):
     transforms and of `collate_fn`; by default it comes from PyTorch's generator. Under `torch.distributed` every rank
     must make the loader. `distributed` may be the process group to deal the rows to, or False to read alone.
     `weights` has a number for each row, in proportion to which it is drawn.
-    A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where the dataset has said
-    that it `only_copies`, unless `collate_fn`, `worker_init_fn` or `timeout` needs processes. Such threads start only
+    A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where a batch is only copied,
+    or decoded outside the GIL, unless `collate_fn`, `worker_init_fn` or `timeout` needs processes. Such threads start only
     once the training step takes long enough for reading ahead to pay.
     """
 
@@ -175,8 +175,8 @@ class Loader(DataLoader[Any]):
         ends = ordering.edges[1:] if ordering.is_mix and not feed.exact else None
         finish = partial(_finished, collate_fn, bool(options.get("num_workers")), ends)
         super().__init__(dataset, batch_size=None, sampler=self._requests, collate_fn=finish, **options)
-        # Where a batch is only copied from the file, a process would cost several times what it takes over.
-        self._threads_suffice = feed.only_copies and not (collate_fn or self.worker_init_fn or self.timeout)
+        # Passing such a batch on from a process would cost more than the process saves.
+        self._threads_suffice = feed.suits_threads and not (collate_fn or self.worker_init_fn or self.timeout)
         self._feed, self._content, self._as_list = feed, feed.content, collate_fn is not None
         self._even, self._drop_last = feed.even or shuffle, drop_last
         self._fixed = {**ordering.fixed, "selection": feed.selection}
