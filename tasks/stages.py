@@ -51,8 +51,9 @@ def _stage[**P, T](function: Callable[P, T]) -> Task[P, T]:
     @wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> Any:
         try:
-            done = args[0].done_ahead.pop(function.__name__, None) if args and isinstance(args[0], Job) else None
-            return Sealed(done.result()) if done else function(*args, **kwargs)
+            if args and isinstance(job := args[0], Job) and function.__name__ in job.done_ahead:
+                return Sealed(job.done_ahead.pop(function.__name__))
+            return function(*args, **kwargs)
         except CancelledError, KeyboardInterrupt:
             return Cancelled()
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from h5press.recipe import Recipe
     from h5press.sources.base import SKIP
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "SKIP",

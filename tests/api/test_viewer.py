@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 from pathlib import Path
 
 import h5py
@@ -148,6 +149,13 @@ def test_a_huge_foreign_volume_shows_three_slices_from_its_middle():
         volume[2048, 2048, 2048] = 1
     page = as_html(describe("a.h5"))
     assert page.count("<img") == 3 and "[2048, 1920:2176, " in page
+
+
+@pytest.mark.parametrize("output", ["out.h5", "out/"])
+def test_a_packed_volume_shows_three_slices(output):
+    np.save("raw.npy", np.indices((20, 30, 40))[1])
+    pack(None, output, arrays={"raw": "raw.npy"})
+    assert re.findall(r"<figcaption>(\[.*?)<", as_html(describe(output))) == ["[10, :, :]", "[:, 15, :]", "[:, :, 20]"]
 
 
 ODD = [

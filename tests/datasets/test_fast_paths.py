@@ -23,7 +23,7 @@ from h5press.packing.evaluate.usual_rows import UsualRows
 from h5press.sources.base import hash_texts
 from h5press.sources.tables import row_texts
 from h5press.sources.tables.arrow_cells import python_values
-from h5press.storage import buffers
+from h5press.storage import buffers, contiguous
 
 DIRECT = [
     {
@@ -191,3 +191,11 @@ def test_threads_read_ahead_only_beside_a_training_step(monkeypatch, step_second
         clock[0] += step_seconds
         found.append(result)
     assert found == [(number, number < 3 or not step_seconds) for number in range(20)]
+
+
+def test_large_rows_from_a_cold_disk_are_read_and_not_mapped(monkeypatch):
+    values = np.random.default_rng(0).random((20, 3, 3000))
+    ds, rows = pack({"x": values}), [7, 0, 19, 7]
+    monkeypatch.setattr(contiguous.Prefetcher, "_is_cached", lambda *_: False)
+    monkeypatch.setattr(contiguous.ContiguousReader, "random_view", None)
+    assert_same(next(iter(ds.select(rows).loader(4)))["x"].numpy(), values[rows])

@@ -23,6 +23,17 @@ def test_the_workflows_pass_actionlint():
     assert {"rebuild-on-server", "pack-on-runner"} < yaml.safe_load((DEPLOY / "ci/gitlab-ci.yml").read_text()).keys()
 
 
+def test_the_gitlab_jobs_pack_and_then_tell_a_stale_pack(photos):
+    def status_of(job):
+        (line,) = yaml.safe_load((DEPLOY / "ci/gitlab-ci.yml").read_text())[job]["script"]
+        return subprocess.run(line, shell=True).returncode
+
+    Path("photos.yaml").write_text("source: photos\noutput: photos.h5")
+    assert list(map(status_of, ("is-current", "pack-on-runner", "is-current"))) == [1, 0, 0]
+    (photos / "cat/00.png").unlink()
+    assert status_of("is-current") == 1 and '"rows": 12' in Path("summary.json").read_text()
+
+
 def test_compose_is_valid_and_needs_its_passwords():
     command = [program("docker-compose"), "--file", DEPLOY / "compose.yaml", "config"]
     given = {"POSTGRES_PASSWORD": "a", "PREFECT_AUTH": "b:c", "DATA": "/srv"}

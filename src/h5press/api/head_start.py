@@ -2,11 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
-from h5press.errors import H5pressError
 from h5press.packing import stages
 from h5press.packing.chains import upstream_of
 from h5press.packing.job import Job, Summary
@@ -17,8 +14,10 @@ from h5press.recipe import Recipe
 
 
 class HeadStart(ExitStack):
-    """It keeps open the first job that has work to do. That job's flow takes it over, with what its stages gave or
-    raised, so that a failure is recorded, retried and notified like any other."""
+    """It keeps open the first job that has work to do. That job's flow takes it over, with what its stages gave.
+
+    After an error nothing is kept. The flow meets it again, and records, retries and notifies it like any other.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,21 +35,15 @@ class HeadStart(ExitStack):
         upstream = upstream_of(recipe)
         if upstream and not self.is_built(upstream) and not self.settle(upstream, on_work):
             return None
-        with suppress(H5pressError, OSError):  # the flow will meet it again
+        try:
             job = self.enter_context(open_job(recipe, None, bars(None)))
-            self._held = recipe, job
-        if self._held is None:
+            _run_ahead(job, on_work)
+        except Exception:
+            self.close()
             return None
-        if not (job.has_output or job.recipe.dry_run):
-            on_work(f"{job.output.name}: listing the source.")
-        if plan := _ahead(job, stages.plan):
-            if (left := inputs_left(job, plan)) == 0:
-                _ahead(job, stages.scan, plan)
-            else:
-                on_work(f"{job.output.name}: {'a stream of' if left is None else f'{left:,}'} inputs to evaluate.")
         if job.summary is None:
+            self._held = recipe, job
             return None
-        self._held = None
         self.count_as_built(recipe)
         self.close()
         return job.summary
@@ -68,11 +61,13 @@ def _closing(stack: ExitStack, job: Job) -> Iterator[Job]:
         yield job
 
 
-def _ahead(job: Job, stage: Callable[..., Any], *given: Any) -> Any:
-    outcome = job.done_ahead[stage.__name__] = Future[Any]()
-    try:
-        outcome.set_result(stage(job, *given))
-    except Exception as error:
-        outcome.set_exception(error)
-        return None
-    return outcome.result()
+def _run_ahead(job: Job, on_work: Callable[[str], None]) -> None:
+    if not (job.has_output or job.recipe.dry_run):
+        on_work(f"{job.output.name}: listing the source.")
+    plan = job.done_ahead["plan"] = stages.plan(job)
+    if plan is None:
+        return
+    if (left := inputs_left(job, plan)) == 0:
+        job.done_ahead["scan"] = stages.scan(job, plan)
+    else:
+        on_work(f"{job.output.name}: inputs to evaluate: {'all of a stream' if left is None else f'{left:,}'}.")

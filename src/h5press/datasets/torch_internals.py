@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,11 +35,12 @@ def _stack_wanting_gradient(batch: list[torch.Tensor], **_: Any) -> torch.Tensor
 default_collate_fn_map[Collated] = lambda batch, **_: batch[0].batch
 default_collate_fn_map[_WantsGradient] = _stack_wanting_gradient
 _COLLATED_TYPES = (dict, tuple, torch.Tensor, np.ndarray, np.float64, np.int64, np.bool_, float, bool, str)
+_usual_collators: dict[Any, Any] = {}
 
 
-@lru_cache(1)
-def _collates_as_usual(collators: tuple[tuple[Any, Any], ...]) -> bool:
+def _collates_as_usual() -> bool:
     """Other libraries add collators for their own types, which is harmless. A user may replace one for ours."""
+    collators = default_collate_fn_map.items()
     foreign = [
         kind for kind, function in collators if getattr(function, "__module__", None) != default_collate.__module__
     ]
@@ -59,7 +59,14 @@ def waiting_collate_fn() -> Any:
 
 
 def is_usual_default_collate(collate_fn: Any) -> bool:
-    return collate_fn is default_collate and _collates_as_usual(tuple(default_collate_fn_map.items()))
+    if collate_fn is not default_collate:
+        return False
+    if _usual_collators != default_collate_fn_map:
+        if not _collates_as_usual():
+            return False
+        _usual_collators.clear()
+        _usual_collators.update(default_collate_fn_map)
+    return True
 
 
 def pinning[T](make: Callable[[T], Any]) -> Callable[[T], Any]:

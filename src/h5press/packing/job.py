@@ -8,7 +8,6 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, wraps
@@ -110,8 +109,8 @@ class Job:
         self.summary: Summary | None = None
         self.previous: Table | None = None
         self.replaced_bytes: int | None = None
-        self.done_ahead: dict[str, Future[Any]] = {}
-        """What came of the stages that ran before their flow could."""
+        self.done_ahead: dict[str, Any] = {}
+        """The results of the stages that ran before their flow could."""
         self.index = Index()
         """Of a folder pack, as it was when the run began."""
         self.committed: Index | None = None

@@ -21,6 +21,7 @@ from h5press.storage.threads import THREADED_COPY_BYTES, idle_cores, spread
 from h5press.storage.unchecked import Blocks, Unchecked, will_need
 
 _WARM_STREAK, _WARM_INTERVAL = 8, 32
+_UNMAPPED_BYTES = 32 << 10  # from a cold disk, larger rows are quicker to read than to map page by page
 
 
 class Prefetcher:
@@ -39,6 +40,10 @@ class Prefetcher:
     def due(self) -> bool:
         self._warm_checks += 1
         return self._warm_checks <= _WARM_STREAK or self._warm_checks % _WARM_INTERVAL == 0
+
+    @property
+    def is_cold(self) -> bool:
+        return self._cold_batches > 0
 
     def prepare(self, starts: Array, stops: Array) -> None:
         if not len(starts):
@@ -107,21 +112,29 @@ class ContiguousReader(Reader):
         if self._prefetcher.due():
             starts = rows * self._row_bytes + self._offset
             self._prefetcher.prepare(starts, starts + self._row_bytes)
+            if self._prefetcher.is_cold and self._row_bytes >= _UNMAPPED_BYTES:
+                return self._read_rows(starts)
         if len(rows) * self._row_bytes < THREADED_COPY_BYTES:
             if self._is_aligned:
                 return self.random_view.take(rows, 0)
             taken = self._rows.take(rows, 0)
         else:
-            taken, source, step = (
-                buffers.empty((len(rows), self._row_bytes), np.dtype(np.uint8)),
-                self._rows,
-                -(-len(rows) // idle_cores()),
-            )
+            taken = buffers.empty((len(rows), self._row_bytes), np.dtype(np.uint8))
+            source, step = self._rows, -(-len(rows) // idle_cores())
             spread(
                 lambda at: source.take(rows[at : at + step], 0, taken[at : at + step], "clip"),
                 range(0, len(rows), step),
             )
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken)
+
+    def _read_rows(self, starts: Array) -> Array:
+        taken, file = buffers.empty((len(starts), self._row_bytes), np.dtype(np.uint8)), self._file
+
+        def read(position: int) -> None:
+            taken[position] = read_exactly(file.descriptor, starts.item(position), self._row_bytes, file.path)
+
+        spread(read, np.argsort(starts).tolist())  # the order in which they were asked for
+        return np.ndarray((len(starts), *self.shape[1:]), self.dtype, taken)
 
     def flat(self, start: int, stop: int) -> Array:
         width, file = self.dtype.itemsize, self._file

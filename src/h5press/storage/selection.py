@@ -35,7 +35,7 @@ def listed_rows(indices: Sequence[Any], size: int) -> Array:
     """`in_bounds` for a sampler's list, in a third of the time."""
     with suppress(struct.error):
         rows = np.frombuffer(struct.pack(f"{len(indices)}Q", *indices), np.uint64)
-        if len(rows) and rows.max() < size:
+        if len(rows) and rows.item(rows.argmax()) < size:
             return rows.view(np.int64)
     return in_bounds(np.asarray(indices), size)
 

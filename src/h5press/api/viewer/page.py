@@ -39,9 +39,13 @@ def is_page(path: StrPath) -> bool:
 def as_html(report: dict[str, Any], table: Table | None = None, rows: list[int] | None = None) -> str:
     """With `rows`, of `table`, the page shows those and not typical ones."""
     path, cards, left_out = report["path"], list[Card](), ""
+    arrays = [found["name"] for found in report.get("datasets", ()) if has_planes(found.get("shape") or ())]
     if table is None and "columns" in report:
         table = open_pack(path)
-    if table is not None:
+    if table is not None and rows is None and table.manifest.get("volumes"):  # its rows are only the planes of those
+        arrays = [column.path for column in table.schema.columns.values()]
+    elif table is not None:
+        arrays = []
         cards, left_out = _cards(table, rows)
     histograms = [
         (f"{column['name']}: {what}", column[key])
@@ -57,7 +61,7 @@ def as_html(report: dict[str, Any], table: Table | None = None, rows: list[int] 
         histograms=histograms,
         cards=cards,
         left_out=left_out,
-        arrays=list(_arrays(report)) if table is None else [],
+        arrays=list(_arrays(path, arrays)),
     )
 
 
@@ -94,13 +98,13 @@ def _bytes_on_page(field: Field) -> int:
     return 150 + escaped + len(field.sound) + sum(len(picture.address) + 100 for picture in field.pictures)
 
 
-def _arrays(report: dict[str, Any]) -> Iterator[Field]:
-    """The images and volumes of a file that is no pack."""
+def _arrays(path: str, names: list[str]) -> Iterator[Field]:
+    """Datasets that are images or volumes."""
     deadline = time.monotonic() + _SECONDS
-    for found in [found for found in report["datasets"] if has_planes(found.get("shape") or ())][:_MOST_ARRAYS]:
+    for name in names[:_MOST_ARRAYS]:
         with suppress(H5pressError):
-            array = LazyArray(report["path"], found["name"])
-            if array.dtype.kind in "biuf" and time.monotonic() < deadline:
-                note = f"{found['dtype']}, {' × '.join(map(str, array.shape))}"
-                is_mask = array.dtype.kind != "f" and any(word in found["name"].lower() for word in _MASK_WORDS)
-                yield Field(found["name"], note=note, pictures=pictures_of(array, _SIDE, is_mask))
+            array = LazyArray(path, name)
+            if array.dtype.kind in "biuf" and has_planes(array.shape) and time.monotonic() < deadline:
+                note = f"{array.dtype}, {' × '.join(map(str, array.shape))}"
+                is_mask = array.dtype.kind != "f" and any(word in name.lower() for word in _MASK_WORDS)
+                yield Field(name, note=note, pictures=pictures_of(array, _SIDE, is_mask))

@@ -143,8 +143,8 @@ class Loader(DataLoader[Any]):
     must make the loader. `distributed` may be the process group to deal the rows to, or False to read alone.
     `weights` has a number for each row, in proportion to which it is drawn.
     A `collate_fn` gets a list of rows, as it would in any DataLoader. Workers are threads where a batch is only copied,
-    or decoded outside the GIL, unless `collate_fn`, `worker_init_fn` or `timeout` needs processes. Such threads start only
-    once the training step takes long enough for reading ahead to pay.
+    or decoded outside the GIL, unless `collate_fn`, `worker_init_fn` or `timeout` needs processes. Such threads start
+    only once the training step takes long enough for reading ahead to pay.
     """
 
     def __init__(
