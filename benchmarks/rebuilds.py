@@ -105,7 +105,12 @@ def overheads():
     first, written, end = np.median([first_line_and_end() for _ in range(3)], axis=0)
     case = "h5press pack of 20 JPEGs, no server: the plan is printed (target: 4 s), the file written, the command ends"
     yield fact(case, f"{first:.1f} s, {written:.1f} s, {end:.1f} s")
-    for case, arguments in (("the same, unchanged (target: 2 s)", "pack"), ("h5press status (target: 1 s)", "status")):
+    empty = np.median([seconds(call, sys.executable, "-c", EMPTY_FLOW) for _ in range(3)])
+    yield fact("the limit for that: an empty flow on Prefect's own temporary server", f"{empty:.1f} s")
+    for case, arguments in (
+        ("h5press pack of those, unchanged (target: 2 s)", "pack"),
+        ("h5press status (target: 1 s)", "status"),
+    ):
         yield fact(case, f"{np.median([seconds(call, COMMAND, arguments, 'tiny.yaml') for _ in range(5)]):.2f} s")
 
     Path("idle.yaml").write_text("source: few\noutput: idle.h5")

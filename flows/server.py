@@ -1,6 +1,7 @@
 """Starts a Prefect server of our own where none is configured, and leaves nothing running."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 from h5press.errors import H5pressError, RecipeError
@@ -115,6 +117,18 @@ def announce_run(run_id: str) -> None:
     if server := _current.get():
         server.runs.append(run_id)
         server.tell(run_id)
+
+
+def may_be_configured() -> bool:
+    """False only if none of the places that Prefect takes settings from names a server.
+
+    Importing it takes a second."""
+    if any(re.fullmatch("PREFECT_.*(URL|PROFILE|PLUGIN).*", name, re.I) for name in os.environ):
+        return True
+    profiles = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser() / "profiles.toml"
+    shared = (path for path in map(Path, (".env", "pyproject.toml")) if path.exists())
+    is_mentioned = any(not path.is_file() or b"prefect" in path.read_bytes().lower() for path in shared)
+    return is_mentioned or profiles.exists() or os.path.exists("prefect.toml")
 
 
 def configured_url() -> str | None:

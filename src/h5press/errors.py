@@ -15,6 +15,10 @@ class RecipeError(H5pressError, ValueError):
     """An option or argument cannot be used."""
 
 
+class UsageError(H5pressError):
+    """The command line, or a recipe that it names, is wrong."""
+
+
 class DataError(H5pressError, ValueError):
     """The data cannot be packed or read as asked."""
 

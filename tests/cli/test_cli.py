@@ -18,6 +18,7 @@ import h5press
 from h5press import H5pressError, LazyArray, Recipe
 from h5press.api.report import size_text, summary_section
 from h5press.cli.arguments import build_parser, given_options
+from h5press.flows.server import may_be_configured
 from h5press.options import GROUPS
 
 
@@ -109,6 +110,24 @@ def test_an_update_with_nothing_to_do_starts_no_server(photos):
         summary = run_json("pack", "b.yaml", *flags)
         assert (summary["rows"], summary["changed"], summary["previous_digest"]) == (12, False, digest)
     assert not list(Path().rglob("prefect.db"))
+
+
+@pytest.mark.parametrize(
+    ("file", "text"),
+    [
+        (".env", "PREFECT_API_URL=http://127.0.0.1:1/api"),
+        ("prefect.toml", 'api.url = "http://127.0.0.1:1/api"'),
+        ("pyproject.toml", '[tool.prefect]\napi.url = "http://127.0.0.1:1/api"'),
+        (".prefect/profiles.toml", 'active = "a"\n[profiles.a]\nPREFECT_API_URL = "http://127.0.0.1:1/api"'),
+    ],
+    ids=range(4),
+)
+def test_each_place_where_prefect_finds_a_server_is_looked_at(file, text):
+    script = "from h5press.flows.server import *; print(may_be_configured(), configured_url())"
+    assert not may_be_configured()
+    os.makedirs(".prefect", exist_ok=True)
+    Path(file).write_text(text)
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True http://127.0.0.1:1/api\n"
 
 
 def test_a_change_of_compression_is_told():

@@ -1,10 +1,14 @@
 """Every fast path has a plain twin, and both give the same."""
 
+import gc
 import io
+import os
 import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 import torch
@@ -193,9 +197,25 @@ def test_threads_read_ahead_only_beside_a_training_step(monkeypatch, step_second
     assert found == [(number, number < 3 or not step_seconds) for number in range(20)]
 
 
-def test_large_rows_from_a_cold_disk_are_read_and_not_mapped(monkeypatch):
-    values = np.random.default_rng(0).random((20, 3, 3000))
-    ds, rows = pack({"x": values}), [7, 0, 19, 7]
-    monkeypatch.setattr(contiguous.Prefetcher, "_is_cached", lambda *_: False)
-    monkeypatch.setattr(contiguous.ContiguousReader, "random_view", None)
-    assert_same(next(iter(ds.select(rows).loader(4)))["x"].numpy(), values[rows])
+@pytest.mark.parametrize("output", ["out.h5", "out/"])
+def test_the_disk_is_asked_ahead_from_the_first_cold_batch_on_and_never_when_warm(monkeypatch, output):
+    def ranges_asked_for():
+        asked.clear()
+        batch = next(iter(HDFDataset(output).select(rows).loader(4)))
+        assert_same(batch["x"].numpy(), values[rows])
+        gc.collect()
+        return len(asked)
+
+    values, rows, asked = np.random.default_rng(0).random((400, 20_000)), [70, 390, 150, 290], []
+    pack({"x": values}, output, **({"shard_size": "40MB"} if output == "out/" else {})).close()
+    monkeypatch.setattr(contiguous, "will_need", lambda *given: asked.append(given))
+    ranges_asked_for()
+    assert ranges_asked_for() == 0
+    before = psutil.Process().io_counters().read_bytes
+    for path in Path().rglob("*.h5"):
+        with open(path) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    count = ranges_asked_for()
+    if psutil.Process().io_counters().read_bytes == before:
+        pytest.skip("this file system has no cold cache")
+    assert count == 4

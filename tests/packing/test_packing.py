@@ -168,7 +168,7 @@ def test_forked_workers_do_not_share_a_file_position():
 def test_a_script_with_no_main_guard_on_the_paths_that_macos_takes():
     Path("script.py").write_text(
         "import os, sys, h5press, torch, h5press.packing.workers.pool\n"
-        "for name in 'sched_getaffinity RWF_NOWAIT posix_fadvise copy_file_range'.split(): vars(os).pop(name, None)\n"
+        "for name in 'sched_getaffinity posix_fadvise copy_file_range'.split(): vars(os).pop(name, None)\n"
         "import fcntl, mmap; del fcntl.F_OFD_SETLK, fcntl.F_OFD_GETLK, mmap.MADV_REMOVE\n"
         "sys.platform = 'darwin'\n"
         "print('ran', flush=True)\n"

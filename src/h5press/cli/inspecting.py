@@ -6,8 +6,8 @@ from pathlib import Path
 
 import h5press
 from h5press.api.report import Section, age_text, as_text, describe, sections, size_text
-from h5press.cli.outcome import Outcome, UsageError, stdout_for_results, wrong_usage
-from h5press.errors import refuse_url
+from h5press.cli.outcome import Outcome, stdout_for_results, wrong_usage
+from h5press.errors import UsageError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.table import Table
 from h5press.storage.files import FileRef

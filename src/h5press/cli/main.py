@@ -9,22 +9,24 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from h5press.cli.arguments import build_parser
-from h5press.cli.outcome import Outcome, UsageError, say
-from h5press.errors import H5pressError
+from h5press.errors import H5pressError, UsageError
+from h5press.imports import without_collecting
 
 _RUNS_FLOWS = ("pack", "serve", "trigger")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = build_parser().parse_args(argv)
+    with without_collecting():
+        from h5press.cli.arguments import build_parser
+
+        arguments = build_parser().parse_args(argv)
+        module = import_module(f"h5press.cli.{'running' if arguments.command in _RUNS_FLOWS else 'inspecting'}")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # CI and systemd stop a job this way
-    module = import_module("h5press.cli.running" if arguments.command in _RUNS_FLOWS else "h5press.cli.inspecting")
     try:
-        outcome: Outcome = getattr(module, arguments.command)(arguments)
+        outcome = getattr(module, arguments.command)(arguments)
     except (Exception, KeyboardInterrupt) as error:
         if os.environ.get("H5PRESS_TRACEBACK"):
             raise
@@ -46,6 +48,8 @@ def _describe(error: BaseException) -> str:
 
 
 def _fail(error: BaseException, as_json: bool) -> int:
+    from h5press.cli.outcome import say
+
     message = _describe(error)
     say(f"h5press: {message}")
     if as_json:

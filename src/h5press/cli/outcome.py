@@ -11,11 +11,7 @@ from typing import Any, NamedTuple
 from tqdm import tqdm
 
 from h5press.api.report import printable
-from h5press.errors import H5pressError, RecipeError
-
-
-class UsageError(H5pressError):
-    """The command line or the recipe is wrong."""
+from h5press.errors import RecipeError, UsageError
 
 
 class Outcome(NamedTuple):

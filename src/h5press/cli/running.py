@@ -16,7 +16,8 @@ from h5press.cli.arguments import given_options, parse_value
 from h5press.cli.outcome import Outcome, say, stdout_for_results, wrong_usage
 from h5press.errors import RecipeError
 from h5press.flows.passwords import entrance
-from h5press.flows.server import Server, configured_url, connected
+from h5press.flows.server import Server, configured_url, connected, may_be_configured
+from h5press.imports import without_collecting
 from h5press.packing.chains import chain_of
 from h5press.packing.job import Summary
 from h5press.recipe import Recipe, anchor_paths, is_recipe_file
@@ -55,6 +56,11 @@ def _recipes_of(arguments: Namespace) -> list[Recipe]:
     return sorted(recipes, key=lambda recipe: len(chain_of(recipe)))  # which finds a mistake before a server is started
 
 
+def _has_server() -> bool:
+    with without_collecting():
+        return bool(configured_url())
+
+
 def _pack_all(recipes: list[Recipe]) -> list[Summary]:
     """A configured server is told of every run. One of our own is started only once there is work."""
     with ExitStack() as stack:
@@ -62,19 +68,20 @@ def _pack_all(recipes: list[Recipe]) -> list[Summary]:
 
         def start_server(news: str) -> None:
             say(news)
-            if not servers:
+            if not (servers or _has_server()):
                 servers.append(Server(None))
                 stack.callback(servers[0].stop)
 
-        for recipe in () if configured_url() else recipes:
+        for recipe in () if may_be_configured() and _has_server() else recipes:
             if (summary := ahead.settle(recipe, start_server)) is None:
                 start_server("Starting a Prefect server, to record the run.")
                 break
             summaries.append(summary)
         if left := recipes[len(summaries) :]:
-            from h5press.flows.graphs import pack as pack_flow
-            from h5press.flows.runs import carrying_on
-            from h5press.flows.triggering import server_errors
+            with without_collecting():
+                from h5press.flows.graphs import pack as pack_flow
+                from h5press.flows.runs import carrying_on
+                from h5press.flows.triggering import server_errors
 
             with connected(starting=next(iter(servers), None)), server_errors(), carrying_on(ahead):
                 summaries += map(pack_flow, left)

@@ -2,9 +2,7 @@
 
 import math
 import mmap
-import os
 import resource
-from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +19,6 @@ from h5press.storage.threads import THREADED_COPY_BYTES, idle_cores, spread
 from h5press.storage.unchecked import Blocks, Unchecked, will_need
 
 _WARM_STREAK, _WARM_INTERVAL = 8, 32
-_UNMAPPED_BYTES = 32 << 10  # from a cold disk, larger rows are quicker to read than to map page by page
 
 
 class Prefetcher:
@@ -32,8 +29,6 @@ class Prefetcher:
 
     def __init__(self, file: RawFile | JoinedMap) -> None:
         self._file = file
-        self._probe = [bytearray(1)]
-        self._major_faults = _major_faults()
         self._warm_checks = 0
         self._cold_batches = 0
 
@@ -41,14 +36,10 @@ class Prefetcher:
         self._warm_checks += 1
         return self._warm_checks <= _WARM_STREAK or self._warm_checks % _WARM_INTERVAL == 0
 
-    @property
-    def is_cold(self) -> bool:
-        return self._cold_batches > 0
-
     def prepare(self, starts: Array, stops: Array) -> None:
-        if not len(starts):
+        if not len(filled := np.flatnonzero(stops > starts)):
             return
-        if not (self._is_cached(int(starts[0])) and self._is_cached(int(stops[-1]) - 1)):
+        if not (self._is_cached(starts.item(filled[0])) and self._is_cached(stops.item(filled[-1]) - 1)):
             self._cold_batches = _WARM_STREAK
         if self._cold_batches:
             self._cold_batches -= 1
@@ -60,15 +51,10 @@ class Prefetcher:
                 will_need(self._file.random_map, start, stop)
 
     def _is_cached(self, offset: int) -> bool:
-        if isinstance(self._file, RawFile):
-            with suppress(OSError, AttributeError):
-                try:
-                    return bool(os.preadv(self._file.descriptor, self._probe, offset, os.RWF_NOWAIT))
-                except BlockingIOError:
-                    return False
-        # No way to ask (macOS, tmpfs, NFS, no descriptor): take a process that keeps waiting for pages as the sign.
-        before, self._major_faults = self._major_faults, _major_faults()
-        return self._major_faults == before
+        """Whether touching it waits for no disk."""
+        before = _major_faults()
+        self._file.random_map[offset]
+        return _major_faults() == before
 
 
 def _major_faults() -> int:
@@ -112,8 +98,6 @@ class ContiguousReader(Reader):
         if self._prefetcher.due():
             starts = rows * self._row_bytes + self._offset
             self._prefetcher.prepare(starts, starts + self._row_bytes)
-            if self._prefetcher.is_cold and self._row_bytes >= _UNMAPPED_BYTES:
-                return self._read_rows(starts)
         if len(rows) * self._row_bytes < THREADED_COPY_BYTES:
             if self._is_aligned:
                 return self.random_view.take(rows, 0)
@@ -126,15 +110,6 @@ class ContiguousReader(Reader):
                 range(0, len(rows), step),
             )
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken)
-
-    def _read_rows(self, starts: Array) -> Array:
-        taken, file = buffers.empty((len(starts), self._row_bytes), np.dtype(np.uint8)), self._file
-
-        def read(position: int) -> None:
-            taken[position] = read_exactly(file.descriptor, starts.item(position), self._row_bytes, file.path)
-
-        spread(read, np.argsort(starts).tolist())  # the order in which they were asked for
-        return np.ndarray((len(starts), *self.shape[1:]), self.dtype, taken)
 
     def flat(self, start: int, stop: int) -> Array:
         width, file = self.dtype.itemsize, self._file

@@ -38,6 +38,7 @@ def position_ids(edges: Array) -> Array:
 def flattened(tokens: Array, labels: Array, edges: Array) -> dict[str, Any]:
     """A row's first token has no label, since the one before it belongs to another row."""
     labels = labels.astype(np.int64)
-    labels[edges[:-1][edges[:-1] < edges[-1]]] = IGNORED
+    starts: Array = edges[:-1]
+    labels[starts.compress(starts < edges.item(-1))] = IGNORED
     columns = {"input_ids": tokens.astype(np.int64), "labels": labels, "position_ids": position_ids(edges)}
     return PackedBatch({name: torch.from_numpy(column[None]) for name, column in columns.items()} | boundaries(edges))

@@ -82,7 +82,7 @@ def _bucketed(
         pool = pool[np.argsort(-lengths[pool], kind="stable")]
         batches, done = [], 0
         while done < len(pool):
-            fitting = max_tokens // max(1, int(lengths[pool[done]])) if max_tokens else len(pool)
+            fitting = max_tokens // max(1, lengths.item(pool.item(done))) if max_tokens else len(pool)
             size = min(fitting, batch_size or len(pool))
             batches.append(pool[done : done + size])
             done += size

@@ -64,7 +64,9 @@ class CellSummaries:
             numbers = as_numbers(values, self._column.type.dtype).astype(self.found["low"].dtype, copy=False)
             cells, starts = first + filled, cuts[filled]
             for name, extreme in (("low", np.fmin), ("high", np.fmax)):
-                self.found[name][cells] = extreme(self.found[name][cells], extreme.reduceat(numbers, starts))
+                known: Array = self.found[name]
+                own: Array = extreme.reduceat(numbers, starts)
+                known[cells] = extreme(known.take(cells), own)
             if numbers.dtype.kind == "f" and np.isnan(numbers.min()):
                 self.found["nans"][cells] += np.add.reduceat(np.isnan(numbers), starts, dtype=np.int64)
 

@@ -49,7 +49,9 @@ def runs_to_copy(rows: Runs, adoptable: list[Shard | None], shard_size: int, pur
         if sizes[start : start + _STRETCH_RUNS].mean() < _SHORT_RUN_BYTES:
             copied[start : start + _STRETCH_RUNS] = True
     live_bytes, live_rows = (np.bincount(owners, found * ~copied, len(goes)) for found in (sizes, counts))
-    share = np.minimum(live_bytes / np.maximum(stored[:, 0], 1), live_rows / stored[:, 1])
+    share_of_bytes: Array = live_bytes / np.maximum(stored[:, 0], 1)
+    share_of_rows: Array = live_rows / stored[:, 1]
+    share = np.minimum(share_of_bytes, share_of_rows)
     share[live_rows == stored[:, 1]] = 1
     goes |= share < (1 if purges else _DEAD_SHARE)
     sparse = np.flatnonzero(~goes & (share < _SPARSE_SHARE))
