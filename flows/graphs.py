@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
-from prefect import Flow
+from prefect import Flow, runtime
 
 from h5press.api.verify import Verification
 from h5press.errors import CancelledError
 from h5press.flows.cancelling import Stopped
-from h5press.flows.notifications import notify_failure, print_outcome, run_name, tidy_after_crash
+from h5press.flows.notifications import notify_failure, print_outcome, print_served, run_name, tidy_after_crash
 from h5press.flows.prefect_internals import outlive_leases
 from h5press.flows.runs import flow_job, upstream_to_build, watched_run
 from h5press.flows.server import connected
@@ -35,8 +35,12 @@ class _SelfServingFlow[**P, R](Flow[P, R]):
 def _flow[**P, R](function: Callable[P, R]) -> Flow[P, R]:
     @wraps(function)
     def watched(*args: P.args, **kwargs: P.kwargs) -> R:
-        with watched_run():
-            return function(*args, **kwargs)
+        try:
+            with watched_run():
+                return function(*args, **kwargs)
+        except Stopped as stop:  # no hook is called for it
+            print_served(runtime.flow_run.flow_name or "", runtime.flow_run.parameters, f"Cancelled: {stop}")
+            raise
 
     return _SelfServingFlow(
         watched,
@@ -46,7 +50,6 @@ def _flow[**P, R](function: Callable[P, R]) -> Flow[P, R]:
         on_completion=[print_outcome],
         on_failure=[print_outcome, notify_failure],
         on_crashed=[tidy_after_crash, print_outcome, notify_failure],
-        on_cancellation=[print_outcome],
     )
 
 

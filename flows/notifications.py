@@ -49,12 +49,16 @@ def _block_name(given: dict[str, Any]) -> str | None:
 
 
 def print_outcome(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:
+    result = state.result(raise_on_failure=False) if state.data is not None else state.message
+    if isinstance(result, Summary):
+        result = "; ".join([summary_line(result.to_json()), *(f"note {note}" for note in result.notes)])
+    print_served(flow.name, flow_run.parameters, f"{state.name}: {result}")
+
+
+def print_served(flow_name: str, parameters: Mapping[str, Any], outcome: str) -> None:
     if os.environ.get(SERVED):
-        result = state.result(raise_on_failure=False) if state.data is not None else state.message
-        if isinstance(result, Summary):
-            result = "; ".join([summary_line(result.to_json()), *(f"note {note}" for note in result.notes)])
-        when, name = time.strftime("%Y-%m-%d %H:%M:%S"), dataset_name(flow_run.parameters)
-        print(printable(f"{when} {flow.name} {name} {state.name}: {result}"), file=sys.stderr, flush=True)
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {flow_name} {dataset_name(parameters)} {outcome}"
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def tidy_after_crash(flow: Any, flow_run: FlowRun, state: State[Any]) -> None:

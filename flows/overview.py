@@ -2,7 +2,6 @@
 
 import contextvars
 import datetime
-import io
 import json
 import logging
 import os
@@ -14,9 +13,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
-from PIL import Image, ImageDraw
 from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
@@ -26,7 +25,6 @@ from prefect.client.schemas.sorting import ArtifactSort, FlowRunSort
 from xxhash import xxh3_64_hexdigest
 
 from h5press.api.report import age_text, markdown_text, size_text
-from h5press.api.viewer.pictures import data_address
 from h5press.errors import H5pressError
 from h5press.flows import graphs
 from h5press.flows.crashes import end_tasks
@@ -37,18 +35,23 @@ from h5press.tasks.names import artifact_key
 log = logging.getLogger("h5press")
 _POLL_SECONDS, _FEWEST_SECONDS, _MOST_LOOKING_SECONDS = 3, 60, 3600
 _REST = 50  # times as long as a look at a source took
-_MOST_VERSIONS, _BAR_HEIGHT = 20, 24
+_MOST_VERSIONS, _BARS = 10, "▁▂▃▄▅▆▇"
+_FLOWS = graphs.pack.name, graphs.verify.name
 _HEADER = ["recipe", "state", "age", "rows", "size", "last run"]
 
 
 @dataclass
 class _Pack:
-    """`status` is what `h5press status` last said, and `history` has the summaries of its versions."""
+    """`status` is what `h5press status` last said, and `history` has the summaries of its versions.
+
+    `run` is the last to pack or verify it, and `damage` what that one found, if it was a verify that failed.
+    """
 
     file: str
     status: dict[str, Any] = field(default_factory=lambda: {"state": "not looked at yet"})
     history: list[dict[str, Any]] = field(default_factory=list)
     run: FlowRun | None = None
+    damage: str | None = None
     looked_at: float = 0.0
     due: float = 0.0
 
@@ -96,10 +99,14 @@ class Overview:
 
     def _refresh(self, client: SyncPrefectClient) -> None:
         for name, pack in self._packs.items():
-            before, pack.run = pack.run, _last_run(client, name)
+            before, packed, verified = pack.run, *(_last_run(client, flow, name) for flow in _FLOWS)
+            pack.run = max(filter(None, (packed, verified)), key=attrgetter("start_time"), default=None)
+            state = verified.state if verified and verified is pack.run else None
+            pack.damage = (state.message or "").rpartition("Error: ")[2] if state and state.is_failed() else None
             is_news = pack.run and (not before or (before.id, before.state_id) != (pack.run.id, pack.run.state_id))
             if is_news and pack.run and pack.run.end_time:
-                end_tasks(client, pack.run.id)  # of a run whose machine has died
+                if pack.run.state and pack.run.state.is_crashed():  # if its machine has died, no hook has run
+                    end_tasks(client, pack.run.id)
                 first = [recipe.output for recipe in pack.chain()[:1]]
                 for other in self._packs.values():
                     if other is pack or first == [recipe.output for recipe in other.chain()[:1]]:
@@ -137,7 +144,7 @@ class Overview:
         reasons = (
             f"- **{markdown_text(name)}**: {markdown_text(' '.join(reason.split())[:500])}"
             for name, pack in self._packs.items()
-            if (reason := pack.status.get("reason"))
+            if (reason := pack.damage or pack.status.get("reason"))
         )
         now = datetime.datetime.now(datetime.UTC)
         footer = f"As of {now:%Y-%m-%d %H:%M} UTC. Each bar is a version. Reload the page for news."
@@ -149,8 +156,8 @@ def _artifacts(client: SyncPrefectClient, key: str, most: int) -> list[Any]:
     return client.read_artifacts(artifact_filter=ArtifactFilter(**chosen), sort=ArtifactSort.CREATED_DESC, limit=most)
 
 
-def _last_run(client: SyncPrefectClient, name: str) -> FlowRun | None:
-    chosen: Any = [{"name": {"any_": [found]}} for found in (graphs.pack.name, name)]
+def _last_run(client: SyncPrefectClient, flow: str, name: str) -> FlowRun | None:
+    chosen: Any = [{"name": {"any_": [found]}} for found in (flow, name)]
     started: Any = {"start_time": {"is_null_": False}}
     runs = client.read_flow_runs(
         flow_filter=FlowFilter(**chosen[0]),
@@ -164,17 +171,13 @@ def _last_run(client: SyncPrefectClient, name: str) -> FlowRun | None:
 
 def _bars(values: list[int]) -> str:
     """A bar for each version, with the latest on the right."""
-    image = Image.new("RGBA", (4 * _MOST_VERSIONS, _BAR_HEIGHT))
-    for place, value in enumerate(values):
-        top = (_BAR_HEIGHT - 1) * (1 - value / (max(values) or 1))
-        ImageDraw.Draw(image).rectangle((4 * place, top, 4 * place + 2, _BAR_HEIGHT), "#4f86c0")
-    image.crop((0, 0, 4 * max(1, len(values)), _BAR_HEIGHT)).save(buffer := io.BytesIO(), "PNG")
-    return f"![{len(values)} versions]({data_address('image/png', buffer.getvalue())})" if values else ""
+    return "".join(_BARS[(len(_BARS) - 1) * value // (max(values) or 1)] for value in values)
 
 
 def _row(name: str, pack: _Pack) -> list[str]:
     status, run, facts = pack.status, pack.run, ["", "", ""]
     state = f"stale, {status['stale_rows']:,} rows" if status.get("stale_rows") else status["state"]
+    state = "failed to verify" if pack.damage else state
     if status.get("age") is not None:
         age = status["age"] + time.time() - pack.looked_at
         rows, sizes = (_bars([summary[fact] for summary in pack.history]) for fact in ("rows", "bytes"))

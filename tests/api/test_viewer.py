@@ -1,6 +1,7 @@
 """`show` with rows: in the terminal, and its page in a real browser."""
 
 import base64
+import datetime
 import io
 import os
 import re
@@ -177,3 +178,40 @@ ODD = [
 def test_any_value_can_be_shown_under_any_name(name, value):
     pack([{name: value, "sample_rate": 8000}] * 2)
     assert as_html(describe("out.h5")).count("<article") == 2
+
+
+@pytest.mark.parametrize("form", ["gray in three channels", "one-hot, channels last", "six instances"])
+def test_masks_of_other_forms_lie_over_their_image(form):
+    right = np.zeros((40, 50), np.uint8)
+    right[:, 25:] = 1
+    masks = {
+        "gray in three channels": np.dstack([right] * 3),
+        "one-hot, channels last": np.dstack([1 - right, right]),
+        "six instances": np.stack([0 * right] * 5 + [right]),
+    }
+    pack([{"image": np.full((40, 50, 3), 90, np.uint8), "mask": masks[form]}])
+    (address,) = re.findall(r'base64,([^"]*)" alt="mask', as_html(describe("out.h5")))
+    pixels = np.array(Image.open(io.BytesIO(base64.b64decode(address))), int)
+    assert (
+        pixels.shape == (256, 320, 3) and (pixels[:, :150] == 90).all() and np.ptp(pixels[:, 170:], axis=2).min() > 30
+    )
+
+
+def test_the_start_of_a_large_clip_plays():
+    os.mkdir("clips")
+    soundfile.write("clips/a.flac", np.random.default_rng(0).random((48000 * 40, 2)) - 0.5, 48000, "PCM_24")
+    pack("clips")
+    assert "40 s, 48,000 Hz, 2 channels. The first 30 s play" in as_html(describe("out.h5"))
+
+
+def test_classes_that_are_numbers_days_and_gaps_are_chosen_as_meant():
+    days = [datetime.datetime(2024, 1, day, 7) for day in (1, 2, 2)]
+    rows = [
+        {"label": n, "at": at, "np": np.datetime64(at), "s": s} for n, at, s in zip((2, 10, 20), days, ("a", None, ""))
+    ]
+    pack(rows, columns={"label": "class"})
+    table = open_pack("out.h5")
+    conditions = ("label=2", "at=2024-01-02", "np=2024-01-02", "s=None")
+    assert [chosen_rows(table, None, [one]) for one in conditions] == [[0], [1, 2], [1, 2], [1]]
+    with pytest.raises(RecipeError, match="no class '1'"):
+        chosen_rows(table, None, ["label=1"])

@@ -20,7 +20,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
-from helpers import ROOT, background, free_port, is_gone, needs_model, run, run_json, save_image, wait_for
+from helpers import ROOT, background, flip_byte, free_port, is_gone, needs_model, run, run_json, save_image, wait_for
 from playwright.sync_api import expect
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
@@ -28,6 +28,7 @@ from websockets.sync.client import connect
 import h5press
 from h5press.flows.serving import deployment_names
 
+PACKS = {"flows": {"name": {"any_": ["h5press-pack"]}}}
 SLOW = """import os, pathlib, time
 rows = range(99)
 def f(row):
@@ -44,7 +45,7 @@ def serving(tmp_path_factory):
     for number in range(12):
         save_image(folder / "photos" / ("cat", "dog")[number % 2] / f"{number}.png", number)
     (folder / "slow.py").write_text(SLOW)
-    (folder / "photos.yaml").write_text("source: photos\noutput: photos.h5\n")
+    (folder / "photos.yaml").write_text("source: photos\noutput: photos.h5\nverify_schedule: 0 0 1 7 *\n")
     (folder / "slow.yaml").write_text("source: slow.py:rows\ntransform: slow.py:f\noutput: slow.h5\nnum_workers: 1\n")
     (folder / "later.yaml").write_text("source: unmounted\noutput: later.h5\n")
     shutil.copytree(ROOT / "examples" / "chain", folder / "chain")
@@ -95,7 +96,8 @@ def test_a_source_that_is_missing_is_named_at_the_start(serving):
 
 def runs_of(api, name):
     return api.post(
-        "/flow_runs/filter", json={"deployments": {"name": {"any_": [name]}}, "sort": "EXPECTED_START_TIME_DESC"}
+        "/flow_runs/filter",
+        json={**PACKS, "deployments": {"name": {"any_": [name]}}, "sort": "EXPECTED_START_TIME_DESC"},
     ).json()
 
 
@@ -149,7 +151,7 @@ def test_runs_from_the_ui_and_the_overview_of_their_packs(served, page):
 
     overview, deployments = (
         re.search(r"each pack is at (\S+)", (served.folder / "log").read_text())[1],
-        served.api.post("/deployments/filter", json={}).json(),
+        served.api.post("/deployments/filter", json=PACKS).json(),
     )
     addresses = {found["name"]: f"{served.url}/deployments/deployment/{found['id']}" for found in deployments}
     page.goto(addresses["later"])
@@ -165,8 +167,12 @@ def test_runs_from_the_ui_and_the_overview_of_their_packs(served, page):
     assert (ended("later")["name"], ended("photos")["name"]) == ("later", "first-try")
     assert 0 < len(h5press.HDFDataset(served.folder / "photos.h5", split="val")) < 12
     wait_for(lambda: (found := states())["later"][0] == "failed" and found["photos"][0].startswith("stale"))
-    assert (states()["photos"][2].strip(), states()["later"][4]) == ("12", "Failed")
-    assert page.locator("td img").count() == 2 and "unmounted does not exist" in page.inner_text("body")
+    assert (states()["photos"][2].split()[0], states()["later"][4]) == ("12", "Failed")
+    assert "▇" in states()["photos"][3] and "unmounted does not exist" in page.inner_text("body")
+    flip_byte(served.folder / "photos.h5", h5press.LazyArray(served.folder / "photos.h5/label").layout.offset)
+    run("trigger", "h5press-verify/photos", status=1)
+    wait_for(lambda: states()["photos"][0] == "failed to verify")
+    assert "column 'label'" in page.inner_text("body")
     (served.folder / "photos.h5").unlink()
 
 

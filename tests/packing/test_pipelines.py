@@ -381,3 +381,15 @@ def test_status_knows_that_a_new_check_would_fail(photos):
     assert [(found.state, "12 rows, and not 20" in found.reason) for found in statuses(["r.yaml"])] == [
         ("failed", True)
     ]
+
+
+@pytest.mark.parametrize("line", ["", "unique: x", "select: x"])
+def test_a_chain_without_keys_knows_when_it_is_current(line):
+    Path("up.yaml").write_text("source: t.csv\noutput: up.h5")
+    Path("down.yaml").write_text(f"source: up.yaml\noutput: down.h5\n{line}")
+    for values in ([1, 1, 2, 3], [1, 4, 1, 2, 3], [4, 1, 2, 3]):
+        table("t.csv", "x,y", ((x, 0) for x in values))
+        assert statuses(["down.yaml"])[0].state != "current"
+        ds = update("down.yaml", "last.h5")
+        assert ds["x"].tolist() == (list(dict.fromkeys(values)) if "unique" in line else values)
+        assert statuses(["down.yaml"])[0].state == "current"

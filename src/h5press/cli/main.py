@@ -16,15 +16,18 @@ _RUNS_FLOWS = ("pack", "serve", "trigger")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with without_collecting():
-        from h5press.cli.arguments import build_parser
-
-        arguments = build_parser().parse_args(argv)
-        module = import_module(f"h5press.cli.{'running' if arguments.command in _RUNS_FLOWS else 'inspecting'}")
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # CI and systemd stop a job this way
+    try:
+        with without_collecting():
+            from h5press.cli.arguments import build_parser
+
+            arguments = build_parser().parse_args(argv)
+            module = import_module(f"h5press.cli.{'running' if arguments.command in _RUNS_FLOWS else 'inspecting'}")
+    except KeyboardInterrupt:
+        sys.exit("h5press: Interrupted.")
     try:
         outcome = getattr(module, arguments.command)(arguments)
     except (Exception, KeyboardInterrupt) as error:

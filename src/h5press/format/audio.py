@@ -83,9 +83,9 @@ def decode_audio(data: bytes, sample_rate: int | None = None, mono: bool = False
     return _converted(*_decoded(data), sample_rate, mono)
 
 
-def decode_start(data: bytes, seconds: float) -> tuple[Array, int]:
-    """The first seconds, as `decode_audio` gives them. `data` may be only the start of the file."""
-    with _opened(data) as stream:
+def decode_start(file: BinaryIO, seconds: float) -> tuple[Array, int]:
+    """The first seconds of `decode_audio`."""
+    with _opened(file) as stream:
         return stream.read(int(seconds * stream.samplerate), "float32", always_2d=True).T, stream.samplerate
 
 

@@ -62,20 +62,29 @@ def _amount(number: float, unit: str) -> str:
 
 
 class LogLines:
-    """A line every few seconds, and less often the longer a stage has run."""
+    """A line every few seconds, and less often the longer a stage has run.
+
+    The rate counts from the first result, since before that workers start and models load.
+    """
 
     def __init__(self) -> None:
         self._due: float = _FEWEST_SECONDS
+        self._first: tuple[int, float] | None = None
 
     def update(self, stage: str, done: int, total: int | None, unit: str, seconds: float) -> None:
-        if seconds >= self._due:
-            self._due = seconds + min(_MOST_SECONDS, max(_FEWEST_SECONDS, seconds * _SHARE_OF_STAGE))
-            count = _amount(done, unit) + (f" of {_amount(total, unit)}" if total else "")
-            left = f", {tqdm.format_interval((total - done) * seconds / done)} left" if total and done else ""
-            log.info(f"{stage}: {count} {unit}, {_amount(done / seconds, unit)} {unit}/s{left}")
+        self._first = self._first or ((done, seconds) if done else None)
+        if seconds < self._due:
+            return
+        self._due = seconds + min(_MOST_SECONDS, max(_FEWEST_SECONDS, seconds * _SHARE_OF_STAGE))
+        line = f"{stage}: {_amount(done, unit)}{f' of {_amount(total, unit)}' if total else ''} {unit}"
+        if self._first and done > self._first[0] and seconds > self._first[1]:
+            rate = (done - self._first[0]) / (seconds - self._first[1])
+            line += f", {_amount(rate, unit)} {unit}/s"
+            line += f", {tqdm.format_interval(max(0, total - done) / rate)} left" if total else ""
+        log.info(line)
 
     def close(self) -> None:
-        self._due = _FEWEST_SECONDS
+        self._due, self._first = _FEWEST_SECONDS, None
 
 
 def bars(verbose: bool | int | None) -> list[Observer]:

@@ -72,13 +72,15 @@ def _test(table: Table, condition: str) -> tuple[str, Callable[[Cells], Array]]:
     if (name := find_column(typed, list(table.schema.columns))) is None:
         raise RecipeError(f"{table.path} has no column {typed!r}.{suggest(typed, list(table.schema.columns))}")
     kind, classes = table.schema.columns[name].type, table.classes.get(name)
+    if value == "None" and table.schema.columns[name].missing:
+        return name, lambda cells: ~cells.mask()
     if kind.leaf in TEXT_LEAVES:
         return name, lambda cells: _equal_texts(cells, value.casefold())
     if not kind.is_number or kind.ndim > bool(classes):
         raise RecipeError(f"--where compares classes, numbers and text, and {name!r} holds {kind} values.")
     if classes and (known := find_column(value, classes)) is not None:
         number: object = classes.index(known)
-    elif (number := _number(value, kind.dtype)) is None:
+    elif any(map(str.isdecimal, classes or ())) or (number := _number(value, kind.dtype)) is None:
         hint = f"has no class {value!r}.{suggest(value, classes)}" if classes else f"holds {kind}, and not {value!r}."
         raise RecipeError(f"The column {name!r} {hint}")
     return name, lambda cells: _holding(cells, number)
@@ -96,11 +98,17 @@ def _number(text: str, dtype: str) -> object:
 
 
 def _equal_texts(cells: Cells, wanted: str) -> Array:
-    return np.array([text is not None and str(text).strip().casefold() == wanted for text in to_rows(cells)], bool)
+    """A time also matches by its start, such as its day."""
+    texts = (None if text is None else str(text).strip().casefold() for text in to_rows(cells))
+    if cells.type.leaf == "datetime":
+        return np.array([text is not None and text.startswith(wanted.replace("t", " ")) for text in texts], bool)
+    return np.array([text == wanted for text in texts], bool)
 
 
 def _holding(cells: Cells, number: object) -> Array:
     values, found = as_numbers(cells.values, cells.type.dtype), np.zeros(cells.count, bool)
+    if isinstance(number, np.datetime64):
+        values = values.astype(number.dtype)
     places = np.flatnonzero(values == number if number == number else values != values)
     found[cells.offsets().searchsorted(places, "right") - 1] = True
     found &= cells.mask()

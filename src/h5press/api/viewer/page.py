@@ -5,13 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.resources import files
+from itertools import batched, chain
 from typing import Any
 
 import jinja2
 
 from h5press.api.report import sections
-from h5press.api.viewer.cards import Card, CardMaker, Field
+from h5press.api.viewer.cards import Card, CardMaker
 from h5press.api.viewer.choosing import MOST_ROWS, typical_rows
+from h5press.api.viewer.fields import Field
 from h5press.api.viewer.pictures import has_planes, pictures_of
 from h5press.errors import H5pressError
 from h5press.format.arrays import LazyArray
@@ -69,17 +71,16 @@ def _cards(table: Table, chosen: list[int] | None) -> tuple[list[Card], str]:
     """As many as fit the page. Typical rows also end when the time is up, and chosen ones do not."""
     names = list(table.schema.columns)[:_MOST_COLUMNS]
     rows = typical_rows(table, _USUAL_ROWS) if chosen is None else chosen
-    wanted, cards, size = rows[: min(MOST_ROWS, _MOST_FIELDS // len(names))], list[Card](), 0
+    wanted = rows[: min(MOST_ROWS, _MOST_FIELDS // len(names))]
     sounds = len(wanted) * sum(role_of(table.schema.columns[name]) == "audio" for name in names)
     seconds = min(_MOST_SOUND_SECONDS, max(1, _CARD_BYTES // _SOUND_BYTES_A_SECOND // max(1, sounds)))
-    maker, step, deadline = CardMaker(table, names, _SIDE, seconds), 1, time.monotonic() + _SECONDS
-    while len(cards) < len(wanted) and (chosen or len(cards) < _FEWEST_ROWS or time.monotonic() < deadline):
-        rest = wanted[len(cards) :]
-        groups = [rest[start : start + step] for start in range(0, min(len(rest), core_count() * step), step)]
-        made = [card for group in spread(maker.cards, groups, bool(cards)) for card in group]
-        fitting = [card for card in made if (size := size + sum(map(_bytes_on_page, card.fields))) <= _CARD_BYTES]
-        cards, step = cards + fitting, min(4, 2 * step)
-        if len(fitting) < len(made):
+    cards, size, deadline = list[Card](), 0, time.monotonic() + _SECONDS
+    for card in _made_in_turn(CardMaker(table, names, _SIDE, seconds), wanted):
+        size += sum(map(_bytes_on_page, card.fields))
+        if size > _CARD_BYTES:
+            break
+        cards.append(card)
+        if chosen is None and len(cards) >= _FEWEST_ROWS and time.monotonic() > deadline:
             break
     notes = []
     if len(cards) < len(rows):
@@ -89,6 +90,13 @@ def _cards(table: Table, chosen: list[int] | None) -> tuple[list[Card], str]:
     if chosen is None:
         cards.sort(key=lambda card: ([field.text for field in card.fields if field.is_tag], card.row))
     return cards, " ".join(notes) if rows else "No row matches."
+
+
+def _made_in_turn(maker: CardMaker, rows: list[int]) -> Iterator[Card]:
+    """The first alone, since it loads what all need, and then two at a time on each core."""
+    yield from maker.cards(rows[:1])
+    for pairs in batched(batched(rows[1:], 2), core_count()):
+        yield from chain.from_iterable(spread(maker.cards, pairs))
 
 
 def _bytes_on_page(field: Field) -> int:

@@ -44,6 +44,10 @@ def is_one_image(shape: Sequence[int]) -> bool:
     return len(shape) == 2 or (len(shape) == 3 and min(shape[0], shape[2]) <= _MOST_CHANNELS)
 
 
+def has_channels_last(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[2] <= _MOST_CHANNELS and shape[2] < shape[0]
+
+
 def _as_bytes(values: Array) -> Array:
     """Bytes, and shares of 1, stay as they are. Measurements are stretched, and are gray if they are all alike."""
     if values.dtype == np.uint8:
@@ -58,9 +62,8 @@ def _as_bytes(values: Array) -> Array:
     return stretched
 
 
-def _channels_last(values: Array) -> Array:
-    is_first = values.ndim == 3 and len(values) <= _MOST_CHANNELS and len(values) <= values.shape[2]
-    return values.transpose(1, 2, 0) if is_first else np.atleast_3d(values)
+def _channels_first(values: Array) -> Array:
+    return values.transpose(2, 0, 1) if has_channels_last(values.shape) else values.reshape(-1, *values.shape[-2:])
 
 
 def _fitted(size: tuple[int, int], side: int) -> tuple[int, int]:
@@ -70,7 +73,7 @@ def _fitted(size: tuple[int, int], side: int) -> tuple[int, int]:
 
 def as_image(values: Array, side: int) -> Image.Image:
     """Whole, with `side` pixels along its longer side."""
-    pixels = _channels_last(values)
+    pixels = _channels_first(values).transpose(1, 2, 0)
     step = max(1, max(pixels.shape[:2]) // (2 * side))
     pixels = _as_bytes(pixels[::step, ::step, :3] if pixels.shape[2] >= 3 else pixels[::step, ::step, 0])
     image = Image.fromarray(np.ascontiguousarray(pixels)).convert("RGB")
@@ -78,11 +81,17 @@ def as_image(values: Array, side: int) -> Image.Image:
     return image.resize(_fitted(image.size, side), how)
 
 
+def _one_plane(masks: Array) -> Array:
+    """Several masks are numbered from 1, or from 0 if they cover every pixel, as one-hot classes do."""
+    if (masks == masks[0]).all():
+        return np.asarray(masks[0])
+    is_covered = masks.any(axis=0)
+    return np.where(is_covered, (masks != 0).argmax(axis=0) + (not is_covered.all()), 0)
+
+
 def with_mask(image: Image.Image | None, mask: Array, side: int) -> Image.Image:
-    """Each value has its colour, and 0 none. A stack of masks counts from 1."""
-    if mask.ndim == 3:
-        mask = mask if mask.shape[2] > 1 else mask.transpose(2, 0, 1)
-        mask = mask[0] if len(mask) == 1 else np.where(mask.any(axis=0), (mask != 0).argmax(axis=0) + 1, 0)
+    """Each value has its colour, and 0 none."""
+    mask = _one_plane(_channels_first(mask))
     width, height = image.size if image else _fitted((mask.shape[1], mask.shape[0]), side)
     rows, columns = (np.arange(count) * size // count for count, size in zip((height, width), mask.shape))
     numbers = np.rint(np.nan_to_num(mask[rows][:, columns].astype(np.float64), posinf=0, neginf=0)).astype(np.int64)
@@ -137,7 +146,7 @@ def pictures_of(array: Any, side: int, is_mask: bool = False) -> list[Picture]:
 
 
 def _window(array: Any, plane: Sequence[int], chunks: Sequence[int] | None, side: int) -> list[slice]:
-    """As much around the middle of a plane as can be read quickly."""
+    """The middle of a plane, which is halved until it touches few enough chunks, or pages of the disk."""
     shape, width = array.shape, array.dtype.itemsize
     units = chunks or (*[1] * (len(shape) - 1), min(shape[-1], _PAGE_BYTES // width))
     extents = [size if axis in plane else 1 for axis, size in enumerate(shape)]

@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from h5press.datasets.concatenated import Concatenated
-from h5press.errors import H5pressError, RecipeError
+from h5press.errors import RecipeError
 from h5press.format.cells import Cells
 from h5press.format.schema import Column
 from h5press.format.types import ValueType
 from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array
+from h5press.storage.stored_file import stored_file
 from h5press.storage.threads import overlap, spread
 
-_LARGE_ROW_BYTES, _READ_BYTES = 256 << 10, 32 << 10  # smaller rows are quicker to read whole, all at once
+_LARGE_ROW_BYTES = 256 << 10  # smaller rows are quicker to read whole, all at once
 _SOUND = ValueType("tensor", "float32", 2)
 
 
@@ -107,42 +108,5 @@ def _sound(cut: Cut, place: Any, stored: list[int], shape: list[int], start: int
     wanted = range(start, min(start + cut.size, shape[1]))
     if isinstance(place, np.ndarray):
         return decode_frames(io.BytesIO(place.data), wanted, shape[1])
-    raw = _StoredFile(place[0], place[1], stored[0])
-    try:
-        return decode_frames(io.BufferedReader(raw, _READ_BYTES), wanted, shape[1])
-    finally:
-        if raw.failure:
-            raise raw.failure
-
-
-class _StoredFile(io.RawIOBase):
-    """A file among a column's bytes. It keeps an error to itself, since libsndfile would take it for the end."""
-
-    failure: Exception | None = None
-
-    def __init__(self, array: StoredArray, first: int, size: int) -> None:
-        self._array, self._first, self._size, self._at = array, first, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = max(0, offset + (0, self._at, self._size)[whence])
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        start, count = self._first + self._at, max(0, min(len(buffer), self._size - self._at))
-        try:
-            buffer[:count] = self._array.flat(start, start + count).data if count else b""
-        except (H5pressError, OSError) as error:
-            self.failure = error
-            return 0
-        self._at += count
-        return count
-
-    def readall(self) -> bytes:
-        self.readinto(rest := bytearray(max(0, self._size - self._at)))
-        return bytes(rest)
+    with stored_file(place[0], place[1], stored[0]) as file:
+        return decode_frames(file, wanted, shape[1])

@@ -100,6 +100,7 @@ def open_source(job: Job) -> None:
     refuse_ignored_options(source, recipe)
     source = source.in_parts() if pipeline.is_empty and not recipe.skip_scan else source
     source.is_transformed, source.has_costly_rows = is_transformed, reading.has_costly_rows
+    source.has_costly_rows |= bool(recipe.file and source.upstream)  # a step of a chain must know when it is current
     if source.volumes and not pipeline.is_empty:
         source.item(0)  # which explains why it cannot
     if source.length == 0:
