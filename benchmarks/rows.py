@@ -2,17 +2,20 @@
 
 import gc
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from harness import Race, rate, remove, writing
+from harness import Race, mapped, rate, remove, writing
 from peers import PEERS, collate_for
 from torch.utils.data import DataLoader
 from workloads import BATCH, WORKLOADS, Rows
+from xxhash import xxh3_128_digest
 
 import h5press
 
 SLOW_PEER_ROWS = 1000  # torchwrench packs a few thousand rows a second, and pads each to the longest
+SAFE_LIMIT = "a bare loop that copies and verifies"
 
 
 def size_of(batch):
@@ -32,6 +35,28 @@ class NoReading:
         return self.batch
 
 
+def copy_write_and_verify(rows, path):
+    """The least that h5press's promises ask. It knows the schema and checks no item, but copies each array as it comes,
+    hashes what it writes, and reads that back."""
+    columns = {name: [] for name in rows[0]}
+    arrays = [(name, columns[name].append) for name, value in rows[0].items() if isinstance(value, np.ndarray)]
+    others = [(name, column.append) for name, column in columns.items() if name not in dict(arrays)]
+    for index in range(len(rows)):
+        row = rows[index]
+        for name, add in arrays:
+            add(row[name].tobytes())
+        for name, add in others:
+            add(row[name])
+    Path(path).mkdir()
+    for name, values in columns.items():
+        values = list(map(str.encode, values)) if name == "text" else values
+        data = b"".join(values) if isinstance(values[0], bytes) else np.array(values).tobytes()
+        if name in ("text", "tokens"):
+            np.save(f"{path}/{name}.offsets.npy", np.cumsum([0, *map(len, values)]))
+        Path(path, name).write_bytes(data)
+        assert xxh3_128_digest(mapped(Path(path, name))) == xxh3_128_digest(data)
+
+
 def packing(workload, items, peers, counts):
     is_large, rows = workload.startswith("150"), Rows(items)
     contenders = {"h5press": writing(len(items), "ours.h5", partial(h5press.pack_to_hdf, rows))}
@@ -41,6 +66,8 @@ def packing(workload, items, peers, counts):
         columns = {name: np.array([row[name] for row in items]) for name in items[0]}
         contenders["skip_scan"] = writing(len(items), "other.h5", partial(h5press.pack_to_hdf, rows, skip_scan=True))
         contenders["arrays"] = writing(len(items), "other.h5", partial(h5press.pack_to_hdf, columns))
+    else:
+        contenders[SAFE_LIMIT] = writing(len(items), "safe", partial(copy_write_and_verify, rows))
     race = Race(f"pack {workload}", contenders, once=peers, repeats=5)
     best = race.best(set(peers) - {"the limit"})
     if is_large:
@@ -52,7 +79,7 @@ def packing(workload, items, peers, counts):
             race.best(name for name in peers if peers[name].infers_schema), 2, note=", the best that infers"
         )
         yield race.line(best, note=", the best")
-        yield race.line("torchwrench", 30)
+        yield from (race.line("torchwrench", 30), race.line(SAFE_LIMIT))
     yield race.line("the limit")
 
 
@@ -142,4 +169,4 @@ def run():
         counts = dict.fromkeys(peers, len(items)) | {"torchwrench": SLOW_PEER_ROWS}
         yield from packing(workload, items, peers, counts)
         yield from reading(workload, items, peers, counts)
-        remove("ours.h5", "other.h5", *peers)
+        remove("ours.h5", "other.h5", "safe", *peers)
