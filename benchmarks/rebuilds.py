@@ -113,6 +113,10 @@ def overheads():
     ):
         yield fact(case, f"{np.median([seconds(call, COMMAND, arguments, 'tiny.yaml') for _ in range(5)]):.2f} s")
 
+    libraries = "import h5py, numpy, PIL.Image, pyarrow.parquet, tqdm, yaml; from pydantic import BaseModel"
+    loading = np.median([seconds(call, sys.executable, "-c", libraries) for _ in range(5)])
+    yield fact("the limit for those two: importing the libraries that they use", f"{loading:.2f} s")
+
     Path("idle.yaml").write_text("source: few\noutput: idle.h5")
     with subprocess.Popen(
         [COMMAND, "serve", "idle.yaml", "--port", "4277"],

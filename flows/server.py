@@ -31,8 +31,6 @@ class Server:
     and a password that only this process knows. If it dies, it is started again."""
 
     def __init__(self, port: int | None) -> None:
-        from prefect.settings import get_current_settings
-
         self.runs: list[str] = []
         try:
             self._listener = socket.create_server(("127.0.0.1", port or 0))  # requests wait in it for the server
@@ -42,20 +40,25 @@ class Server:
                 f"runs there, set PREFECT_API_URL=http://127.0.0.1:{port}/api"
             ) from None
         self.address = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
-        settings = get_current_settings()
-        chosen = settings.server.api.auth_string
-        self.password_file = password_file(port) if port and not chosen else None
-        self.password = new_password() if not port else chosen.get_secret_value() if chosen else kept_password(port)
         self._kind, self._stopping = "full" if port else "embedded", threading.Lock()
-        self._environment = {
-            **_DEFAULTS,
-            "PREFECT_SERVER_UI_STATIC_DIRECTORY": settings.server.ui.static_directory or str(settings.home / "ui"),
-            **os.environ,
-            "PREFECT_SERVER_UI_API_URL": "/api",
-            "PREFECT_SERVER_API_AUTH_STRING": self.password,
-        }
+        self._environment = {**_DEFAULTS, **os.environ, "PREFECT_SERVER_UI_API_URL": "/api"}
+        self.password_file: Path | None = None
+        self.password = self._set_up_for_others(port) if port else new_password()
+        self._environment["PREFECT_SERVER_API_AUTH_STRING"] = self.password
         self._output = tempfile.TemporaryFile()  # noqa: SIM115  (closed in stop)
         self._process = self._start()
+
+    def _set_up_for_others(self, port: int) -> str:
+        """Returns the password. An embedded server needs none of this, so it starts before Prefect is imported."""
+        from prefect.settings import get_current_settings
+
+        settings = get_current_settings()
+        pages = settings.server.ui.static_directory or str(settings.home / "ui")
+        self._environment.setdefault("PREFECT_SERVER_UI_STATIC_DIRECTORY", pages)
+        if chosen := settings.server.api.auth_string:
+            return chosen.get_secret_value()
+        self.password_file = password_file(port)
+        return kept_password(port)
 
     def _start(self) -> subprocess.Popen[bytes]:
         return subprocess.Popen(

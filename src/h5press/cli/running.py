@@ -58,7 +58,7 @@ def _recipes_of(arguments: Namespace) -> list[Recipe]:
 
 def _has_server() -> bool:
     with without_collecting():
-        return bool(configured_url())
+        return may_be_configured() and bool(configured_url())
 
 
 def _pack_all(recipes: list[Recipe]) -> list[Summary]:
@@ -72,7 +72,7 @@ def _pack_all(recipes: list[Recipe]) -> list[Summary]:
                 servers.append(Server(None))
                 stack.callback(servers[0].stop)
 
-        for recipe in () if may_be_configured() and _has_server() else recipes:
+        for recipe in () if _has_server() else recipes:
             if (summary := ahead.settle(recipe, start_server)) is None:
                 start_server("Starting a Prefect server, to record the run.")
                 break
