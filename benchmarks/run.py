@@ -17,6 +17,8 @@ import tempfile
 import warnings
 from pathlib import Path
 
+from headlines import headlines
+
 PARTS = [
     "rows",
     "storage",
@@ -54,12 +56,16 @@ def plot(lines):
     figure.savefig(DOCS / "images" / "peers.png", dpi=110)
 
 
+def with_table(text, name, new):
+    return re.sub(
+        rf"(?s)(<!-- {re.escape(name)} -->\n).*?(<!-- end -->)", lambda found: f"{found[1]}{new}\n{found[2]}", text
+    )
+
+
 def write_docs(part, lines):
     page = DOCS / "performance.md"
-    marked = rf"(?s)(<!-- {re.escape(part)} -->\n).*?(<!-- end -->)"
-    page.write_text(
-        re.sub(marked, lambda found: f"{found[1]}{table(lines)}\n{found[2]}", page.read_text("utf-8")), "utf-8"
-    )
+    text = with_table(page.read_text("utf-8"), part, table(lines))
+    page.write_text(with_table(text, "headlines", headlines(text)), "utf-8")
     if part == "rows":
         plot(lines)
 
