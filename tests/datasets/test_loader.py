@@ -1,6 +1,7 @@
 """ds.loader(): padding, order, ranks and resuming."""
 
 import ast
+import contextlib
 import json
 import os
 import pickle
@@ -423,6 +424,16 @@ def test_a_state_does_not_resume_on_another_part_of_the_file():
     one, other = (WindowDataset("out.h5", column, 2).loader() for column in "ab")
     with pytest.raises(H5pressError, match=r"saved on .*'a'"):
         other.load_state_dict(one.state_dict())
+
+
+def test_threads_pin_for_the_device_of_the_training_loop(monkeypatch):
+    devices = []
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.accelerator, "device_index", lambda n: contextlib.nullcontext(devices.append(n)))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.neg)
+    batches = pack([{"x": row} for row in range(6)]).loader(2, num_workers=2, pin_memory=True)
+    assert [batch["x"].tolist() for batch in batches] == [[0, -1], [-2, -3], [-4, -5]] and devices == [3] * 3
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
