@@ -28,9 +28,10 @@ bench: $(BENCH)/.ready
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
+# Compiling all modules of all libraries would take longer than the rest of the install.
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
 
 $(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
