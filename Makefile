@@ -28,10 +28,11 @@ bench: $(BENCH)/.ready
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
-# Compiling all modules of all libraries would take longer than the rest of the install.
+# pip would compile on one core, and leave our own source out. Some libraries hold files that do not compile.
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
+	-$(BIN)/python -m compileall -qq -j 0 -x /tests/ $(VENV)/lib src flows tasks
 	touch $@
 
 $(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt
