@@ -431,7 +431,7 @@ def test_threads_pin_for_the_device_of_the_training_loop(monkeypatch):
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
     monkeypatch.setattr(torch.accelerator, "device_index", lambda n: contextlib.nullcontext(devices.append(n)))
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.neg)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: -tensor)
     batches = pack([{"x": row} for row in range(6)]).loader(2, num_workers=2, pin_memory=True)
     assert [batch["x"].tolist() for batch in batches] == [[0, -1], [-2, -3], [-4, -5]] and devices == [3] * 3
 
