@@ -172,7 +172,9 @@ def simulations():
     return [np.random.default_rng(steps).random((steps, 2, 30), np.float32) for steps in (9, 4, 20, 6)]
 
 
-@pytest.mark.parametrize("form", ["files", "groups", "gzip", "pack", "folder", "url"])
+@pytest.mark.parametrize(
+    "form", ["files", "groups", "gzip", "pack", "folder", pytest.param("url", marks=pytest.mark.integration)]
+)
 def test_time_steps(form, request):
     runs = simulations()
     for number, run in enumerate(runs):

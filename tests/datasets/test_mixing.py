@@ -194,7 +194,7 @@ def on_ranks(make, ranks, state, steps):
     return seen, json.loads(json.dumps(loader.state_dict()))
 
 
-@pytest.mark.parametrize("place", ["disk", "bucket"])
+@pytest.mark.parametrize("place", ["disk", pytest.param("bucket", marks=pytest.mark.integration)])
 def test_every_order_resumes_on_another_number_of_ranks(place, request):
     for name, first, count in (("a", 0, 500), ("b", 1000, 90)):
         rows = [
