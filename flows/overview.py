@@ -31,6 +31,7 @@ from h5press.flows.crashes import end_tasks
 from h5press.packing.chains import chain_of
 from h5press.recipe import Recipe
 from h5press.tasks.names import artifact_key
+from h5press.words import counted
 
 log = logging.getLogger("h5press")
 _POLL_SECONDS, _FEWEST_SECONDS, _MOST_LOOKING_SECONDS = 3, 60, 3600
@@ -102,7 +103,7 @@ class Overview:
             before, packed, verified = pack.run, *(_last_run(client, flow, name) for flow in _FLOWS)
             pack.run = max(filter(None, (packed, verified)), key=attrgetter("start_time"), default=None)
             state = verified.state if verified and verified is pack.run else None
-            pack.damage = (state.message or "").rpartition("Error: ")[2] if state and state.is_failed() else None
+            pack.damage = state.message if state and state.is_failed() else None
             is_news = pack.run and (not before or (before.id, before.state_id) != (pack.run.id, pack.run.state_id))
             if is_news and pack.run and pack.run.end_time:
                 if pack.run.state and pack.run.state.is_crashed():  # if its machine has died, no hook has run
@@ -176,7 +177,7 @@ def _bars(values: list[int]) -> str:
 
 def _row(name: str, pack: _Pack) -> list[str]:
     status, run, facts = pack.status, pack.run, ["", "", ""]
-    state = f"stale, {status['stale_rows']:,} rows" if status.get("stale_rows") else status["state"]
+    state = f"stale, {counted(status['stale_rows'], 'row')}" if status.get("stale_rows") else status["state"]
     state = "failed to verify" if pack.damage else state
     if status.get("age") is not None:
         age = status["age"] + time.time() - pack.looked_at

@@ -23,6 +23,7 @@ from h5press.format.opening import open_pack
 from h5press.format.table import Table
 from h5press.packing.job import Job, Summary
 from h5press.tasks.names import artifact_key, pack_name
+from h5press.words import counted
 
 _MOST_COMPARED_BYTES, _MOST_SKIPPED = 256 << 20, 1000
 _SAMPLES, _SAMPLE_COLUMNS, _SAMPLE_SIDE, _SAMPLE_CHARACTERS = 6, 8, 96, 200
@@ -48,7 +49,7 @@ def _report(job: Job, summary: Summary) -> str:
     if job.previous and summary.written:
         has_keys = job.previous.has_keys and table.has_keys
         is_small = summary.bytes < _MOST_COMPARED_BYTES
-        lines = [f"{job.previous.schema.length:,} rows became {summary.rows:,}. h5press diff names them."]
+        lines = [f"{counted(job.previous.schema.length, 'row')} became {summary.rows:,}. h5press diff names them."]
         if has_keys or is_small:
             lines = compare(job.previous, table, by_fingerprint=not is_small).lines()
         found.append(Section("Since the last version", ["change"], [[line] for line in lines]))
@@ -82,7 +83,9 @@ def publish_report(job: Job, summary: Summary) -> None:
     """The summaries of the runs that published share a key, and so are the pack's history."""
     data = {**summary.to_json(), "skipped_rows": summary.skipped_rows[:_MOST_SKIPPED]}
     name, outcome = pack_name(summary.path), outcome_text(data)
-    facts = f"{name}: {outcome}, {summary.rows:,} rows" + f", {size_text(summary.bytes)}" * (not summary.dry_run)
+    facts = f"{name}: {outcome}, {counted(summary.rows, 'row')}" + f", {size_text(summary.bytes)}" * (
+        not summary.dry_run
+    )
     description = markdown_text(f"Dry run of {facts}" if summary.dry_run else facts)
     try:
         key = artifact_key(summary.path, "dry-run" if summary.dry_run else "report")

@@ -105,7 +105,7 @@ def test_status(photos):
         (found["state"], found["rows"]) == ("current", 12) and found["age"] < 99 and sorted(Path().rglob("*")) == listed
     )
     save_image(photos / "cat" / "bad.png", 0)
-    assert "stale, 1 rows" in run("status", "r.yaml", status=1).stdout
+    assert "stale, 1 row" in run("status", "r.yaml", status=1).stdout
     with pytest.raises(H5pressError):
         build("checks: [{min_rows: 99}]")
     assert state()[0] == "failed" and "not 99" in state()[1]
@@ -149,8 +149,8 @@ def test_a_join_matches_rows_by_key(left, right):
     rows[7]["x"] += 1
     edited, twice = pack(rows, "edited.h5"), pack(rows, "twice.h5", lambda row: iter([{"z": 1}] * 2))
     for message, (one, other) in {
-        "other values of x.* 1 rows, such as 'k7'": (edited, b),
-        "differ in 'x' in 1 rows": (a, edited),
+        "other values of x.* 1 row, such as 'k7'": (edited, b),
+        "differ in 'x' in 1 row": (a, edited),
         "lacks 39 keys": (a, b.select([0])),
         "Several rows of": (a, twice),
         "has no keys": (a, pack([{"z": 1}], "plain.h5")),
@@ -164,11 +164,11 @@ def test_a_join_matches_rows_by_key(left, right):
 @pytest.mark.parametrize(
     ("check", "message"),
     [
-        ("no_nans", r"'x' has NaN in 1 rows, such as:\n.*line 5"),
-        ({"no_missing": "note"}, r"'note' is None in 1 rows"),
-        ("min_rows=99", "there are 4 rows"),
+        ("no_nans", r"'x' has NaN in 1 row, such as:\n.*line 5"),
+        ({"no_missing": "note"}, r"'note' is None in 1 row"),
+        ("min_rows=99", "it has 4 rows"),
         ({"min_class_share": 0.3}, r"b \(25.00%\)"),
-        ({"range": {"id": [None, 2]}}, r"'id' is not within -inf and 2 in 1 rows"),
+        ({"range": {"id": [None, 2]}}, r"'id' is not within -inf and 2 in 1 row"),
         ("checks.py:same_length", r"checks.py:same_length: AssertionError: 3 became 4 of \['a', 'b'\]"),
     ],
 )
@@ -353,8 +353,16 @@ def test_a_tightened_range_is_checked_on_a_column_that_is_named_like_a_secret():
 
 def test_no_nans_looks_at_complex_numbers():
     pack({"z": np.array([1j, 2])}, checks="no_nans")
-    with pytest.raises(H5pressError, match="has NaN in 1 rows"):
+    with pytest.raises(H5pressError, match="has NaN in 1 row"):
         pack({"z": np.array([1j, np.nan])}, checks="no_nans")
+
+
+@pytest.mark.parametrize("nan", [float("nan"), np.float16("nan"), np.array([1, np.nan]), (1, {2: complex("nan")})])
+def test_no_nans_looks_inside_nested_values(nan):
+    rows = [{"x": [{"score": score}, "NaN"]} for score in (0.5, np.ones(2), b"NaN")] + [{"x": None}]
+    pack(rows, checks="no_nans")
+    with pytest.raises(H5pressError, match=r"'x' has NaN in 1 row, such as:\s+row 4"):
+        pack([*rows, {"x": [{"score": nan}, "a"]}], checks="no_nans")
 
 
 @pytest.mark.parametrize("middle", ["b.h5", "b/"])

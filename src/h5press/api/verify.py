@@ -8,6 +8,7 @@ from h5press.errors import FileError
 from h5press.format.damage import Damage, find_damage
 from h5press.format.opening import open_pack
 from h5press.storage.files import StrPath
+from h5press.words import counted
 
 
 @dataclass
@@ -28,7 +29,7 @@ class Verification:
 
     def __str__(self) -> str:
         if self.ok:
-            return f"{self.path} is whole: {self.rows:,} rows, digest {self.digest}"
+            return f"{self.path} is whole: {counted(self.rows, 'row')}, digest {self.digest}"
         return "\n  ".join([f"{self.path} fails verification:", *map(str, self.damage)])
 
     def to_json(self) -> dict[str, Any]:

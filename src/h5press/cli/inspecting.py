@@ -11,6 +11,7 @@ from h5press.errors import UsageError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.table import Table
 from h5press.storage.files import FileRef
+from h5press.words import counted
 
 _MOST_CHARACTERS = 200
 
@@ -56,7 +57,7 @@ def status(arguments: Namespace) -> Outcome:
     rows = [
         [
             s.recipe,
-            f"stale, {s.stale_rows:,} rows" if s.stale_rows else s.state,
+            f"stale, {counted(s.stale_rows, 'row')}" if s.stale_rows else s.state,
             *(["", "", ""] if s.age is None else [age_text(s.age), f"{s.rows:,}", size_text(s.bytes or 0)]),
             " ".join(s.reason.split())[:300],
         ]

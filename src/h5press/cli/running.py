@@ -56,23 +56,20 @@ def _recipes_of(arguments: Namespace) -> list[Recipe]:
     return sorted(recipes, key=lambda recipe: len(chain_of(recipe)))  # which finds a mistake before a server is started
 
 
-def _has_server() -> bool:
-    with without_collecting():
-        return may_be_configured() and bool(configured_url())
-
-
 def _pack_all(recipes: list[Recipe]) -> list[Summary]:
     """A configured server is told of every run. One of our own is started only once there is work."""
+    with without_collecting():
+        has_server = may_be_configured() and bool(configured_url())
     with ExitStack() as stack:
         ahead, summaries, servers = stack.enter_context(HeadStart()), list[Summary](), list[Server]()
 
         def start_server(news: str) -> None:
             say(news)
-            if not (servers or _has_server()):
+            if not (servers or has_server):
                 servers.append(Server(None))
                 stack.callback(servers[0].stop)
 
-        for recipe in () if _has_server() else recipes:
+        for recipe in () if has_server else recipes:
             if (summary := ahead.settle(recipe, start_server)) is None:
                 start_server("Starting a Prefect server, to record the run.")
                 break

@@ -45,6 +45,7 @@ from h5press.storage.locate import Versions, expand_paths, open_files, split_pat
 from h5press.storage.remote.pages import Arrival
 from h5press.storage.remote.urls import place
 from h5press.storage.selection import in_bounds, listed_rows
+from h5press.words import counted
 
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 16 << 20
 
@@ -487,7 +488,8 @@ class HDFDataset(TorchwrenchMembers, Dataset[Any]):
         if self._closed:
             return f"HDFDataset({files}, closed)"
         columns = [f"{name}: {self._view.column(name).label}" for name in self.column_names]
-        return f"HDFDataset({files}, {len(self):,} rows, {', '.join(columns[:12])}{', ...' * (len(columns) > 12)})"
+        shown = ", ".join(columns[:12]) + ", ..." * (len(columns) > 12)
+        return f"HDFDataset({files}, {counted(len(self), 'row')}, {shown})"
 
 
 def _names(given: str | Iterable[str]) -> tuple[str, ...]:

@@ -24,6 +24,7 @@ from h5press.storage.arrays import StoredArray
 from h5press.storage.files import Array
 from h5press.storage.hashes import lookup
 from h5press.storage.index import pack_path
+from h5press.words import counted
 
 
 def _keys_of(table: Table) -> list[str]:
@@ -78,7 +79,9 @@ class Keys:
         """Both have a hash for each key."""
         odd = np.flatnonzero(first != second)
         if len(odd):
-            raise DataError(f"{otherwise} in {len(odd):,} rows, such as {self[int(odd[0])]!r}. Update the later pack.")
+            raise DataError(
+                f"{otherwise} in {counted(len(odd), 'row')}, such as {self[int(odd[0])]!r}. Update the later pack."
+            )
 
 
 class Pairing(NamedTuple):

@@ -1,7 +1,7 @@
 """Python values to cells, and cells to another type without changing a value."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -54,7 +54,7 @@ def encode(values: Any) -> Cells:
     kinds = set(map(type, values))
     if type(None) in kinds:
         present = np.array([value is not None for value in values])
-        return with_gaps(encode([value for value in values if value is not None]), present)
+        return _around_gaps(lambda: encode([value for value in values if value is not None]), present)
     if not values:
         return Cells(NULL, 0, np.empty(0, np.uint8), (0,))
     return (_encode_one_kind(values, kinds.pop()) if len(kinds) == 1 else None) or _encode_any(values)
@@ -146,6 +146,14 @@ def with_gaps(cells: Cells, present: Array) -> Cells:
     return Cells(cells.type, len(present), cells.values, shapes, present, seen)
 
 
+def _around_gaps(make: Callable[[], Cells], present: Array) -> Cells:
+    """`make` sees only the rows that are present, so its errors count only those."""
+    try:
+        return with_gaps(make(), present)
+    except CellError as error:
+        raise CellError(int(np.flatnonzero(present)[error.row]), error.cause) from None
+
+
 def concatenate(parts: Sequence[Cells]) -> Cells:
     """Parts of any types, end to end. Like `encode`, it leaves the choice of a common type for later."""
     if len(parts) == 1:
@@ -168,11 +176,7 @@ def convert(cells: Cells, target: ValueType, rounding: bool = False) -> Cells:
     if cells.type == target:
         return cells
     if cells.present is not None:
-        rows = np.flatnonzero(cells.present)
-        try:
-            return with_gaps(convert(cells.without_gaps(), target, rounding), cells.present)
-        except CellError as error:
-            raise CellError(int(rows[error.row]), error.cause) from None
+        return _around_gaps(lambda: convert(cells.without_gaps(), target, rounding), cells.present)
     if not cells.count or (cells.type == EMPTY and target != NESTED):
         return Cells(target, cells.count, np.empty(0, target.storage), (0,) * target.ndim)
     if target == NESTED:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from h5press.errors import DataError
-from h5press.format.types import MOST_NESTING, ValueType
+from h5press.format.types import MOST_NESTING, ValueType, as_numbers
 from h5press.storage.files import Array
 
 PLAIN = frozenset({str, int, float, bool, type(None)})
@@ -69,3 +69,16 @@ def loads(data: bytes, from_typed: Callable[[Typed], Any]) -> Any:
         return from_typed(Typed(value_type, array.reshape(node["shape"]).copy()))
 
     return json.loads(text.decode("utf-8", "surrogatepass"), object_hook=restore if b'"$"' in text else None)
+
+
+def has_nan(data: bytes) -> bool:
+    """Whether any number in it is NaN. Most values are seen to have none without being parsed."""
+
+    def search(node: Any) -> bool:
+        if isinstance(node, Typed):
+            return node.type.is_number and bool(np.isnan(as_numbers(node.array, node.type.dtype)).any())
+        if isinstance(node, list | tuple | dict):
+            return any(map(search, node.values() if isinstance(node, dict) else node))
+        return isinstance(node, float) and math.isnan(node)
+
+    return (b"NaN" in data or b"\0" in data) and search(loads(data, lambda typed: typed))

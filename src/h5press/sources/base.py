@@ -113,7 +113,8 @@ class Source:
     has_files = False
     is_transformed = False
     """Whether the rows will be asked for through `transformed`."""
-    has_costly_rows = False
+    tracks_rows = False
+    """Whether updates need a fingerprint of each row, even if the rows have no keys."""
     is_plain_data = False
     """Whether no code but h5press's own makes its rows."""
     length: int | None = None

@@ -12,6 +12,7 @@ from h5press.sources.base import Reading, shown_path
 from h5press.sources.inputs import Files
 from h5press.sources.listing import stem_of, suffix_of
 from h5press.storage.files import Array
+from h5press.words import counted
 
 if TYPE_CHECKING:
     from h5press.sources.tables.source import TableSource
@@ -83,7 +84,9 @@ class Metadata:
                 raise DataError(f"{self.table.locate(line)}: there is no file {path} to pack. Mend or remove the line.")
             lines[path].append(line)
         if unnamed := [path for path, found in lines.items() if not found]:
-            self.table.notes.append(f"The metadata lacks {len(unnamed):,} files, such as {unnamed[0]}. They get None.")
+            self.table.notes.append(
+                f"The metadata lacks {counted(len(unnamed), 'file')}, such as {unnamed[0]}. They get None."
+            )
         self._lines = [line for found in lines.values() for line in found or [None]]
         return [path for path, found in lines.items() for _ in found or [None]]
 

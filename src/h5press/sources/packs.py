@@ -59,7 +59,7 @@ class StoredRows(Source):
     def inputs(self) -> Inputs | None:
         """Only the selected columns count. Rows that have no keys, and are only copied, are not worth hashing."""
         table, keys = self._table, self._table.row_keys()
-        if not (table.manifest and (keys or self.has_costly_rows)):
+        if not (table.manifest and (keys or self.tracks_rows)):
             return None
         self._hashes = row_digests(table, self._names, range(table.length) if self._rows is None else self._rows)
         if keys is None:

@@ -4,11 +4,15 @@ import io
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, BinaryIO
 
-from h5press.api.viewer.pictures import Picture
+from h5press.api.report import size_text
+from h5press.api.viewer.pictures import Picture, has_channels_last
+from h5press.errors import DataError
 from h5press.format.arrays import LazyArray
 from h5press.format.cells import Cells
+from h5press.format.images import upright_size
 from h5press.format.roles import role_of
 from h5press.format.schema import Column
 from h5press.format.table import Table
@@ -16,7 +20,7 @@ from h5press.format.types import as_numbers
 from h5press.storage.files import Array
 from h5press.storage.stored_file import stored_file
 
-_SLAB_BYTES = 32 << 20
+_SLAB_BYTES, _MOST_IMAGE_BYTES = 32 << 20, 64 << 20
 
 
 @dataclass
@@ -62,6 +66,19 @@ class Cell:
     @property
     def form(self) -> str:
         return f"{self.column.type.dtype}, {' × '.join(map(str, self.shape))}"
+
+    def image_file(self) -> bytes:
+        if self.size > _MOST_IMAGE_BYTES:
+            raise DataError(f"it has {size_text(self.size)}")
+        return self.cells.values.tobytes()
+
+    @cached_property
+    def width_and_height(self) -> tuple[int, int]:
+        if self.column.type.leaf == "image":
+            height, width, _ = upright_size(self.image_file())
+        else:
+            height, width = self.shape[:2] if has_channels_last(self.shape) else self.shape[-2:]
+        return width, height
 
     def file(self) -> AbstractContextManager[BinaryIO]:
         place = None if self._cells else self.table.place_of(self.column.name, self.row)

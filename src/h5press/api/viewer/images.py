@@ -5,13 +5,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from h5press.api.report import size_text
 from h5press.api.viewer import pictures
 from h5press.api.viewer.fields import Cell, Field
-from h5press.errors import DataError
-from h5press.format.images import Fit, decode_image, upright_size
-
-_MOST_FILE_BYTES = 64 << 20
+from h5press.format.images import Fit, decode_image
 
 
 def image_field(cell: Cell, row: dict[str, Cell], side: int) -> Field | None:
@@ -21,10 +17,12 @@ def image_field(cell: Cell, row: dict[str, Cell], side: int) -> Field | None:
     if not cell.size or not (kind.leaf == "image" or is_plain):
         return None
     photo = next((other for other in row.values() if other.role == "image" and _is_one_picture(other)), None)
-    is_over_photo = cell.role == "mask" and kind.ndim <= 3 and photo is not None and _size(cell) == _size(photo)
+    is_over_photo = (
+        cell.role == "mask" and kind.ndim <= 3 and photo is not None and cell.width_and_height == photo.width_and_height
+    )
     if not (is_over_photo or _is_one_picture(cell)):
         return _slices(cell, side) if pictures.has_planes(cell.shape) else None
-    found = Field(name, note="{} × {} pixels".format(*_size(cell)))
+    found = Field(name, note="{} × {} pixels".format(*cell.width_and_height))
     if not side:
         return found
     if cell.role == "mask":
@@ -33,7 +31,7 @@ def image_field(cell: Cell, row: dict[str, Cell], side: int) -> Field | None:
     else:
         image = pictures.as_image(_pixels(cell, side), side)
         if cell is photo:
-            _draw_boxes(image, image.width / _size(cell)[0], list(row.values()))
+            _draw_boxes(image, image.width / cell.width_and_height[0], list(row.values()))
     found.pictures.append(pictures.picture_of(image))
     return found
 
@@ -44,29 +42,14 @@ def _is_one_picture(cell: Cell) -> bool:
     return cell.column.type.leaf == "image" or (cell.role in ("image", "mask") and pictures.is_one_image(cell.shape))
 
 
-def _file(cell: Cell) -> bytes:
-    if cell.size > _MOST_FILE_BYTES:
-        raise DataError(f"it has {size_text(cell.size)}")
-    return cell.cells.values.tobytes()
-
-
-def _size(cell: Cell) -> tuple[int, int]:
-    """Its width and height."""
-    if cell.column.type.leaf == "image":
-        height, width, _ = upright_size(_file(cell))
-    else:
-        height, width = cell.shape[:2] if pictures.has_channels_last(cell.shape) else cell.shape[-2:]
-    return width, height
-
-
 def _pixels(cell: Cell, side: int) -> Any:
     """A file is decoded no larger than it is shown."""
     if cell.column.type.leaf != "image":
         return cell.array()
-    size, (mode, _, depth) = _size(cell), cell.column.type.mode.partition(":")
+    size, (mode, _, depth) = cell.width_and_height, cell.column.type.mode.partition(":")
     shorter = max(1, round(side * min(size) / max(size)))
     fit = Fit(shorter, crops=False) if shorter < min(size) else None
-    return decode_image(_file(cell), mode, int(depth) if depth else None, fit)
+    return decode_image(cell.image_file(), mode, int(depth) if depth else None, fit)
 
 
 def _draw_boxes(image: Image.Image, scale: float, row: list[Cell]) -> None:

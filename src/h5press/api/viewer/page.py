@@ -95,7 +95,7 @@ def _cards(table: Table, chosen: list[int] | None) -> tuple[list[Card], str]:
 def _made_in_turn(maker: CardMaker, rows: list[int]) -> Iterator[Card]:
     """The first alone, since it loads what all need, and then two at a time on each core."""
     yield from maker.cards(rows[:1])
-    for pairs in batched(batched(rows[1:], 2), core_count()):
+    for pairs in batched(batched(rows[1:], 2, strict=False), core_count(), strict=False):
         yield from chain.from_iterable(spread(maker.cards, pairs))
 
 

@@ -8,16 +8,18 @@ import numpy as np
 import h5press
 from h5press.errors import CheckError, FileError, RecipeError, is_machine_fault
 from h5press.format.cells import Cells
+from h5press.format.nested import has_nan
 from h5press.format.padded import row_blocks
 from h5press.format.statistics import has_range
 from h5press.format.table import Table
-from h5press.format.types import as_numbers
+from h5press.format.types import NESTED, as_numbers
 from h5press.packing.job import Job
 from h5press.packing.provenance import as_recorded
 from h5press.recipe import MASK, suggest
 from h5press.sources import code
 from h5press.sources.tables.names import find_column
 from h5press.storage.files import Array
+from h5press.words import counted
 
 _EXAMPLES, _MOST_NEW_NANS = 5, 0.01
 
@@ -54,25 +56,30 @@ def _any_value(test: Callable[[Array], Array]) -> Callable[[Cells], Array]:
     return of_rows
 
 
+def _nested_nans(cells: Cells) -> Array:
+    return np.array([bool(data) and has_nan(data) for data in cells.blobs()], bool)
+
+
 def _no_nans(version: _Version, given: Any) -> Iterator[str]:
     for name in version.columns(given):
-        is_uncounted = "complex" in version.table.schema.columns[name].type.dtype
+        kind = version.table.schema.columns[name].type
+        is_uncounted = kind == NESTED or "complex" in kind.dtype
         if is_uncounted or version.statistics[name].get("nans"):
-            count, examples = version.rows_where(name, _any_value(np.isnan))
+            count, examples = version.rows_where(name, _nested_nans if kind == NESTED else _any_value(np.isnan))
             if count:
-                yield f"{name!r} has NaN in {count:,} rows, such as:{examples}"
+                yield f"{name!r} has NaN in {counted(count, 'row')}, such as:{examples}"
 
 
 def _no_missing(version: _Version, given: Any) -> Iterator[str]:
     for name in version.columns(given):
         if version.table.schema.columns[name].missing:
             count, examples = version.rows_where(name, lambda cells: ~cells.mask())
-            yield f"{name!r} is None in {count:,} rows, such as:{examples}"
+            yield f"{name!r} is None in {counted(count, 'row')}, such as:{examples}"
 
 
 def _min_rows(version: _Version, least: float) -> Iterator[str]:
     if version.table.length < least:
-        yield f"there are {version.table.length:,} rows, and not {least:,}"
+        yield f"it has {counted(version.table.length, 'row')}, and not {least:,}"
 
 
 def _min_class_share(version: _Version, least: float) -> Iterator[str]:
@@ -84,7 +91,7 @@ def _min_class_share(version: _Version, least: float) -> Iterator[str]:
         total = max(1, sum(counts.values()))
         if rare := [f"{label} ({count / total:.2%})" for label, count in counts.items() if count < least * total]:
             listed = ", ".join(rare[:_EXAMPLES])
-            yield f"{len(rare):,} classes of {name!r} have less than {least:.2%} of the rows: {listed}"
+            yield f"{name!r} has {counted(len(rare), 'class')} with less than {least:.2%} of the rows: {listed}"
 
 
 def _range(version: _Version, bounds: dict[str, Any]) -> Iterator[str]:
@@ -95,7 +102,7 @@ def _range(version: _Version, bounds: dict[str, Any]) -> Iterator[str]:
         if found.get("nans") or not low <= found.get("min", low) <= found.get("max", high) <= high:
             count, examples = version.rows_where(name, _any_value(lambda x: ~((x >= low) & (x <= high))))  # noqa: B023
             if count:
-                yield f"{name!r} is not within {low} and {high} in {count:,} rows, such as:{examples}"
+                yield f"{name!r} is not within {low} and {high} in {counted(count, 'row')}, such as:{examples}"
 
 
 _BUILT_IN: dict[str, Callable[[_Version, Any], Iterator[str]]] = {
@@ -147,7 +154,7 @@ def check_unpublished(job: Job, draft: Table, locate: Callable[[int], str], new_
         count, examples = version.rows_where(name, _any_value(np.isnan))
         if count > _MOST_NEW_NANS * new_rows:
             raise CheckError(
-                f"{name!r} had no NaN, and now has it in {count:,} of {max(count, new_rows):,} new rows, "
+                f"{name!r} had no NaN, and now has it in {count:,} of {counted(max(count, new_rows), 'new row')}, "
                 f"such as:{examples}\nTo allow that, add to the recipe (or pass as --checks):\nchecks: []"
             )
 

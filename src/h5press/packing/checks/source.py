@@ -11,6 +11,7 @@ from h5press.packing.plan.preparation import source_name
 from h5press.sources.base import shown_path
 from h5press.sources.classes import fixed_classes
 from h5press.storage.files import Array
+from h5press.words import counted
 
 
 def check_same_source(job: Job, previous: Table, ledger: Array | None, current: Array | None) -> None:
@@ -49,6 +50,6 @@ def shrink_refusal(job: Job, rows: int) -> str | None:
     if before - rows <= job.recipe.max_shrink * before + 1e-9:
         return None
     return (
-        f"The pack would shrink from {before:,} rows to {rows:,}. Is the source whole, and mounted? "
+        f"The pack would shrink from {counted(before, 'row')} to {rows:,}. Is the source whole, and mounted? "
         f"If the loss is intended, pass max_shrink={np.ceil(100 * (1 - rows / before)) / 100:g} (--max-shrink)."
     )

@@ -27,6 +27,7 @@ from h5press.storage.files import Array, FileRef
 from h5press.storage.hashes import lookup
 from h5press.storage.index import Keep
 from h5press.storage.publish import prunable_versions
+from h5press.words import counted
 
 
 @dataclass
@@ -183,7 +184,9 @@ def _report(job: Job, plan: Plan) -> None:
     if length is None:
         job.note("The source is a stream, so its rows cannot be counted without reading it.")
     elif removed or (todo and reused):
-        job.note(f"{todo:,} inputs are new, changed or were bad, and {removed:,} are gone.")
+        job.note(
+            f"It has {counted(todo, 'input')} to evaluate (new, changed or bad before), and {removed:,} to remove."
+        )
     if length and (refusal := shrink_refusal(job, reused + todo)):
         job.note(f"The run may stop: {refusal}")
     if previous and not (todo or removed or is_in_order):

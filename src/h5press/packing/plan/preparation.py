@@ -99,8 +99,8 @@ def open_source(job: Job) -> None:
         raise RecipeError(f"{shown_path(source.location)} is the source. Name another output, such as train.h5.")
     refuse_ignored_options(source, recipe)
     source = source.in_parts() if pipeline.is_empty and not recipe.skip_scan else source
-    source.is_transformed, source.has_costly_rows = is_transformed, reading.has_costly_rows
-    source.has_costly_rows |= bool(recipe.file and source.upstream)  # a step of a chain must know when it is current
+    is_step_of_chain = bool(recipe.file and source.upstream)  # which must know when it is current
+    source.is_transformed, source.tracks_rows = is_transformed, reading.has_costly_rows or is_step_of_chain
     if source.volumes and not pipeline.is_empty:
         source.item(0)  # which explains why it cannot
     if source.length == 0:

@@ -36,6 +36,7 @@ from h5press.storage.remote.buckets import Status
 from h5press.storage.remote.pages import pages
 from h5press.storage.remote.urls import Url
 from h5press.storage.threads import overlap
+from h5press.words import counted
 
 _FEWEST_SHUFFLED_ROWS = 10_000
 
@@ -63,7 +64,7 @@ def find_reusable(job: Job, checkpoint: Checkpoint, journal: Journal, survey: Ar
         job.note("Every row is evaluated, because the transform keeps something of the first row, which has changed.")
         pieces = []
     if resumed := sum(piece.covers.rows for piece in pieces if piece.table is not previous):
-        job.note(f"Carrying on from {resumed:,} rows that an earlier run finished.")
+        job.note(f"Carrying on from {counted(resumed, 'row')} that an earlier run finished.")
     return pieces
 
 

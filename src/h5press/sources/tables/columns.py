@@ -14,6 +14,7 @@ from h5press.sources.tables.keys import labels_in, several_labels_in
 from h5press.sources.tables.names import find_column
 from h5press.sources.tables.parsed import File, ParsedTable
 from h5press.storage.files import Array
+from h5press.words import counted
 
 CLASS_KINDS = ("class", "classes")
 ALL = slice(None)
@@ -72,7 +73,9 @@ class TableColumns:
         found = counts.keys() - {""}
         self.classes[name], self._numbers[name] = number_labels(found, self.parsed.reader.recipe, name, stored)
         for label in sorted(found - self._numbers[name].keys()):
-            self.notes.append(f"{counts[label]:,} rows have {label} as {name!r}, which means no class. They get None.")
+            self.notes.append(
+                f"{name!r} is {label} in {counted(counts[label], 'row')}. That means no class, so it becomes None."
+            )
 
     def _constant(self, number: int, source: str, rows: slice) -> Any:
         count = len(range(self.parsed.counts[number])[rows])

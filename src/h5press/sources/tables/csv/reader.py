@@ -19,6 +19,7 @@ from h5press.sources.tables.csv.head import Head
 from h5press.sources.tables.csv.types import ColumnType
 from h5press.sources.tables.reader import Batch, Findings, TableReader, block_bytes, in_order
 from h5press.sources.tables.text import Lines, blocks_of_rows, open_text
+from h5press.words import counted
 
 _BETWEEN_CELLS = "\x1f\0"
 """In the text of a row, on whose hash splits and seeds depend."""
@@ -83,7 +84,9 @@ class _File:
             if set(map(len, rows)) != {width}:
                 for position, row in enumerate(rows):
                     if len(row) < width or "".join(row[width:]).strip():
-                        errors[position] = f"it has {len(row)} cells, and the table has {width} columns"
+                        errors[position] = (
+                            f"it has {counted(len(row), 'cell')}, and the table has {counted(width, 'column')}"
+                        )
                     rows[position] = [""] * width if position in errors else row[:width]
             cells: list[Sequence[str]] = list(zip(*rows))
             hashes = hash_texts(list(map(_BETWEEN_CELLS.join, zip(*(cells[at] for at in self._ordered)))))
