@@ -13,7 +13,7 @@ import uvicorn
 
 from h5press.flows.gate import Gate
 from h5press.flows.prefect_internals import create_server_app
-from h5press.imports import without_collecting
+from h5press.garbage import loading_for_good
 from h5press.storage.locks import locked
 
 
@@ -33,7 +33,7 @@ def _mark_crashed(port: int, run_ids: list[str]) -> None:
 def main() -> None:
     listener = socket.socket(fileno=int(sys.argv[1]))
     port = listener.getsockname()[1]
-    with without_collecting():
+    with loading_for_good():
         app = Gate(create_server_app(embedded=sys.argv[2] == "embedded"), os.environ["PREFECT_SERVER_API_AUTH_STRING"])
     config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)
     from prefect.settings import get_current_settings

@@ -1,4 +1,5 @@
 import collections
+import gc
 import os
 import sys
 import tempfile
@@ -18,6 +19,10 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would look through all the libraries that the tests import
 
 
 def pytest_itemcollected(item):

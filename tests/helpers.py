@@ -1,6 +1,7 @@
 import contextlib
 import glob
 import json
+import multiprocessing
 import os
 import shutil
 import socket
@@ -76,6 +77,14 @@ def run(*arguments, status=0, **options):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def status_in_child(function):
+    """The exit status of a real process, which is forked so that it need not import everything again."""
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join()
+    return child.exitcode
 
 
 def run_json(*arguments, **options):

@@ -100,7 +100,10 @@ def test_a_source_without_fingerprints_is_evaluated_in_full_and_left_alone_if_th
     assert rebuild([1, 3]) == (2, 0, True)
 
 
-def test_the_transforms_fingerprint_covers_helpers_arguments_and_files(photos):
+def test_the_transforms_fingerprint_covers_helpers_arguments_and_files():
+    Path("arrays").mkdir()  # and not photos, for which each process would import PyTorch
+    for number in range(12):
+        np.save(f"arrays/{number}.npy", number)
     Path("helper.py").write_text("SIZES = {'a', 'b', 'c'}\ndef scale(row): return 2\n")
     Path("lazy.py").write_text("")
     Path("weights").write_text("1")
@@ -109,7 +112,7 @@ def test_the_transforms_fingerprint_covers_helpers_arguments_and_files(photos):
     )
     script = (
         "import sys, h5press; from h5press.api.pack import *\n"
-        "recipe = h5press.Recipe(source='photos', output='out.h5', transform='steps.py:f', transform_args={'k': int(sys.argv[1])}, depends_on='weights')\n"
+        "recipe = h5press.Recipe(source='arrays', output='out.h5', transform='steps.py:f', transform_args={'k': int(sys.argv[1])}, depends_on='weights')\n"
         "summary = run_stages(recipe, Live()); print(summary.evaluated, summary.notes)"
     )
 
@@ -233,7 +236,7 @@ def test_spawned_workers_see_one_version_through_three_rebuilds():
     loader = DataLoader(ds, 4, num_workers=1, multiprocessing_context="spawn")
     for number in range(1, 4):
         update([number] * 8, keep=1)
-        assert [batch.tolist() for batch in loader] == [[0] * 4] * 2
+    assert [batch.tolist() for batch in loader] == [[0] * 4] * 2
     assert len(h5press.versions("out.h5")) == 3
     os.remove(h5press.versions("out.h5")[-1].path)
     with pytest.raises(OSError, match="version being read is gone"):

@@ -13,27 +13,23 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from helpers import is_gone, leftovers, pack, save_image, update, wait_for
+from helpers import is_gone, leftovers, pack, save_image, status_in_child, update, wait_for
 
 import h5press
 from h5press import H5pressError
-from h5press.packing import stages
+from h5press.packing import publish, stages
 from h5press.packing.job import Live
 from h5press.packing.workspace import open_job
 
 SCRIPT = """
 import json, os, signal, sys, time, h5press
 from h5press.api import pack as api
-from h5press.packing import publish, stages
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 sys.delay = float(os.getenv("DELAY", 0))  # where it is no input of the transform
 def slow(row):
     time.sleep(sys.delay)
     return row
-if stage := os.getenv("KILL_BEFORE"):
-    for home, name in [(publish, "publish"), (publish.history, "commit")] if stage == "publish" else [(stages, stage)]:
-        setattr(home, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
 recipe = h5press.Recipe(**{"source": "photos", "output": "out.h5", "num_workers": 2, **json.loads(sys.argv[1])})
 print(json.dumps(api.run_stages(recipe, api.Live(transform=slow)).to_json()))
 """
@@ -63,20 +59,27 @@ def arrays():
 @pytest.mark.parametrize("options", [{}, {"compression": "lz4"}, {"shard_size": "100kB", "keep": 0}])
 @pytest.mark.parametrize("stage", ["infer", "create", "fill", "checksum", "check", "attributes", "publish"])
 def test_a_kill_between_stages_loses_no_work(arrays, stage, options):
-    old = finish(start(options))["digest"]
+    def rebuild():
+        with update("photos", transform=dict, num_workers=2, **options) as ds:
+            return ds.summary
+
+    def be_killed():
+        steps = [(publish, "publish"), (publish.history, "commit")] if stage == "publish" else [(stages, stage)]
+        for home, name in steps:
+            setattr(home, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        rebuild()
+
+    old = rebuild().digest
     for number in range(5):
         np.save(f"photos/{number}.npy", [-number])
-    killed = start(options, KILL_BEFORE=stage)
-    killed.communicate()
-    assert (
-        killed.returncode == -signal.SIGKILL and h5press.verify("out.h5").digest == old and h5press.verify("out.h5").ok
-    )
+    assert status_in_child(be_killed) == -signal.SIGKILL
+    assert h5press.verify("out.h5").digest == old and h5press.verify("out.h5").ok
     np.save("photos/1.npy", [77])
-    summary = finish(start(options))
-    assert (summary["evaluated"], summary["digest"]) == (1, pack("photos", "clean", **options).digest)
+    summary = rebuild()
+    assert (summary.evaluated, summary.digest) == (1, pack("photos", "clean", **options).digest)
     assert not leftovers() and not leftovers("out.h5")
     if "shard_size" in options:
-        assert sum(path.stat().st_size for path in Path("out.h5").rglob("*.h5")) == summary["bytes"]
+        assert sum(path.stat().st_size for path in Path("out.h5").rglob("*.h5")) == summary.bytes
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

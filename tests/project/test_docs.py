@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import soundfile
-from helpers import ROOT
+from helpers import ROOT, status_in_child
 
 from h5press import Recipe
 from h5press.cli.arguments import build_parser, given_options
@@ -28,7 +28,11 @@ def test_the_python_runs(name, photos):
     soundfile.write("clip.wav", [0.0] * 400, 8000)
     Path("clips.csv").write_text("wav,speaker\nclip.wav,al\nclip.wav,bo\n")
     assert blocks(name, "python")
-    subprocess.run([sys.executable, "-c", "\n".join(blocks(name, "python"))], check=True)
+    script = "\n".join(blocks(name, "python"))
+    if name in ("README.md", "dask.md"):
+        subprocess.run([sys.executable, "-c", script], check=True)
+    else:
+        assert status_in_child(lambda: exec(script, {"__name__": "__main__"})) == 0
 
 
 def test_commands_and_recipes_are_accepted():

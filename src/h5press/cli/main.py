@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from h5press.errors import H5pressError, UsageError
-from h5press.imports import without_collecting
+from h5press.garbage import loading_for_good
 
 _RUNS_FLOWS = ("pack", "serve", "trigger")
 
@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # CI and systemd stop a job this way
     try:
-        with without_collecting():
+        with loading_for_good():
             from h5press.cli.arguments import build_parser
 
             arguments = build_parser().parse_args(argv)

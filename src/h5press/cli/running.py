@@ -17,7 +17,7 @@ from h5press.cli.outcome import Outcome, say, stdout_for_results, wrong_usage
 from h5press.errors import RecipeError
 from h5press.flows.passwords import entrance
 from h5press.flows.server import Server, configured_url, connected, may_be_configured
-from h5press.imports import without_collecting
+from h5press.garbage import loading_for_good
 from h5press.packing.chains import chain_of
 from h5press.packing.job import Summary
 from h5press.recipe import Recipe, anchor_paths, is_recipe_file
@@ -58,7 +58,7 @@ def _recipes_of(arguments: Namespace) -> list[Recipe]:
 
 def _pack_all(recipes: list[Recipe]) -> list[Summary]:
     """A configured server is told of every run. One of our own is started only once there is work."""
-    with without_collecting():
+    with loading_for_good():
         has_server = may_be_configured() and bool(configured_url())
     with ExitStack() as stack:
         ahead, summaries, servers = stack.enter_context(HeadStart()), list[Summary](), list[Server]()
@@ -75,7 +75,7 @@ def _pack_all(recipes: list[Recipe]) -> list[Summary]:
                 break
             summaries.append(summary)
         if left := recipes[len(summaries) :]:
-            with without_collecting():
+            with loading_for_good():
                 from h5press.flows.graphs import pack as pack_flow
                 from h5press.flows.runs import carrying_on
                 from h5press.flows.triggering import server_errors

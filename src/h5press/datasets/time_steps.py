@@ -105,9 +105,11 @@ class StepDataset(Windowed):
 
     def _batch(self, windows: Array, has_boundaries: bool = False) -> dict[str, Any]:
         (series, starts), size = self._places(windows), math.prod(self._step_shape)
+        runs, offsets = np.zeros_like(starts) + series["run"], starts - series["start"]
+        target_starts, steps = starts + self.n_in * size, offsets // size
         return {
             "input": self._steps(starts, self.n_in),
-            "target": self._steps(starts + self.n_in * size, self.n_out),
-            "run": torch.from_numpy(np.zeros_like(starts) + series["run"]),
-            "step": torch.from_numpy((starts - series["start"]) // size),
+            "target": self._steps(target_starts, self.n_out),
+            "run": torch.from_numpy(runs),
+            "step": torch.from_numpy(steps),
         }

@@ -141,7 +141,9 @@ class LazyH5VolumeDataset(Dataset[dict[str, Any]]):
         best, most = (0, list[int](), dict[str, Any]()), -1.0
         for _ in range(self.max_attempts):
             number = int(np.searchsorted(self._weights, generator.integers(self._weights[-1]), "right"))
-            corner = generator.integers(np.maximum(np.subtract(self.shapes[number], self.patch_size), 0) + 1).tolist()
+            spare = np.subtract(self.shapes[number], self.patch_size)
+            places = np.maximum(spare, 0) + 1
+            corner = generator.integers(places).tolist()
             if not self.foreground_threshold:
                 return number, corner, {}
             label = self._volumes[number]["label"].patch(corner, self.patch_size)

@@ -62,11 +62,12 @@ def flatten(parts: Sequence[Readable], runs: Array) -> tuple[list[Readable], Arr
         return [], runs
     edges = np.r_[0, np.cumsum(table[:, 2])]
     starts = np.cumsum([0, *(part.length for part in parts)])[runs[:, 0]] + runs[:, 1]
-    first = np.searchsorted(edges, starts, "right") - 1
-    crossed = np.searchsorted(edges, starts + runs[:, 2]) - first
+    first, stops = np.searchsorted(edges, starts, "right") - 1, starts + runs[:, 2]
+    crossed = np.searchsorted(edges, stops) - first
     at = expand(first, crossed)
-    low = np.maximum(np.repeat(starts, crossed), edges[at])
-    counts = np.minimum(np.repeat(starts + runs[:, 2], crossed), edges[at + 1]) - low
+    run_starts, run_stops = np.repeat(starts, crossed), np.repeat(stops, crossed)
+    low, high = np.maximum(run_starts, edges[at]), np.minimum(run_stops, edges[1:][at])
+    counts = high - low
     owners, firsts = table[at, 0], table[at, 1] + low - edges[at]
     heads = np.flatnonzero(np.r_[True, (owners[1:] != owners[:-1]) | (firsts[1:] != (firsts + counts)[:-1])])
     is_used = np.bincount(owners, minlength=len(leaves)) > 0

@@ -123,7 +123,8 @@ class Sieve:
         before, ledger = dropped_in(self._job.previous if is_reused.any() else None), self._covers.ledger
         inputs = np.zeros(0, np.int64) if ledger is None else lookup(ledger["fingerprint"], before["fingerprint"])
         known = np.flatnonzero((inputs >= 0) & is_reused[inputs])
-        known = known[np.argsort(inputs[known], kind="stable")]
+        order = np.argsort(inputs[known], kind="stable")
+        known = known[order]
         return before[known], inputs[known]
 
     def _excluded_inputs(self, keys: list[str] | None) -> Array:

@@ -105,10 +105,12 @@ class ContiguousReader(Reader):
         else:
             taken = buffers.empty((len(rows), self._row_bytes), np.dtype(np.uint8))
             source, step = self._rows, -(-len(rows) // idle_cores())
-            spread(
-                lambda at: source.take(rows[at : at + step], 0, taken[at : at + step], "clip"),
-                range(0, len(rows), step),
-            )
+
+            def copy(at: int) -> None:
+                own = slice(at, at + step)
+                source.take(rows[own], 0, taken[own], "clip")
+
+            spread(copy, range(0, len(rows), step))
         return np.ndarray((len(rows), *self.shape[1:]), self.dtype, taken)
 
     def flat(self, start: int, stop: int) -> Array:

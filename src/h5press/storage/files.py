@@ -25,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from h5press.errors import FileError, H5pressError, is_url, refuse_secret_in, refuse_url
+from h5press.garbage import without_collecting
 from h5press.storage.hashes import Hashes
 from h5press.storage.index import (
     FILE_NAME,
@@ -38,7 +39,7 @@ from h5press.storage.index import (
     read_index,
 )
 from h5press.storage.remote.buckets import status_of
-from h5press.storage.remote.objects import RemoteFile, without_collecting
+from h5press.storage.remote.objects import RemoteFile
 from h5press.storage.remote.pages import pages
 from h5press.storage.remote.urls import Place, Url
 
@@ -116,6 +117,7 @@ def forget_hdf5_objects(error: BaseException) -> None:
 def hdf5_errors(where: str) -> Iterator[None]:
     """h5py reports a damaged file with many kinds of exception, and none of them names the file."""
     try:
+        # h5py holds its lock while it waits for bytes. A collection in the thread that fetches them would need it too.
         with without_collecting() if is_url(where) else nullcontext():
             yield
     except (OSError, KeyError, RuntimeError, ValueError, TypeError, OverflowError) as error:

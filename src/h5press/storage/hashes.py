@@ -86,5 +86,6 @@ def lookup(known: NDArray[Any], wanted: NDArray[Any]) -> NDArray[Any]:
     ordered = known[order]
     heads = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
     found = np.empty(len(wanted), np.int64)
-    found[asked] = np.minimum.reduceat(order, heads)[np.searchsorted(ordered[heads][:-1], wanted[asked])]
+    firsts, nearest = np.minimum.reduceat(order, heads), np.searchsorted(ordered[heads][:-1], wanted[asked])
+    found[asked] = firsts[nearest]
     return np.where((known[found] == wanted) & (wanted != 0), found, -1)

@@ -57,9 +57,10 @@ class LaneOrder(Order):
         edges = np.arange(self._turns + 1) * self._size - self._skipped[:, None]
         self._sizes = np.diff(edges.clip(0, lengths[:, None])).reshape(-1)
         self._laid = generator.permutation(len(self._sizes))
-        self._ends = np.cumsum(self._sizes[self._laid])
-        self._starts = np.empty_like(self._ends)
-        self._starts[self._laid] = self._ends - self._sizes[self._laid]
+        laid_sizes: Array = self._sizes[self._laid]
+        self._ends: Array = np.cumsum(laid_sizes)
+        self._starts, laid_starts = np.empty_like(self._ends), self._ends - laid_sizes
+        self._starts[self._laid] = laid_starts
         self._steps = generator.choice(_primes(), len(self._sizes)).astype(np.int32)
         self._shifts = generator.integers(_MOST_BLOCK_ROWS, size=len(self._sizes), dtype=np.int32)
 

@@ -84,10 +84,10 @@ def _min_rows(version: _Version, least: float) -> Iterator[str]:
 
 def _min_class_share(version: _Version, least: float) -> Iterator[str]:
     found = {name: version.statistics.get(name, {}).get("counts") for name in version.table.classes}
-    counted = {name: counts for name, counts in found.items() if counts}
-    if not counted:
+    by_column = {name: counts for name, counts in found.items() if counts}
+    if not by_column:
         raise RecipeError("`min_class_share` needs a column with one class a row. Give one the kind `class`.")
-    for name, counts in counted.items():
+    for name, counts in by_column.items():
         total = max(1, sum(counts.values()))
         if rare := [f"{label} ({count / total:.2%})" for label, count in counts.items() if count < least * total]:
             listed = ", ".join(rare[:_EXAMPLES])

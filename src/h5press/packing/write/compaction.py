@@ -49,10 +49,10 @@ def runs_to_copy(rows: Runs, adoptable: list[Shard | None], shard_size: int, pur
         if sizes[start : start + _STRETCH_RUNS].mean() < _SHORT_RUN_BYTES:
             copied[start : start + _STRETCH_RUNS] = True
     live_bytes, live_rows = (np.bincount(owners, found * ~copied, len(goes)) for found in (sizes, counts))
-    share_of_bytes: Array = live_bytes / np.maximum(stored[:, 0], 1)
-    share_of_rows: Array = live_rows / stored[:, 1]
-    share = np.minimum(share_of_bytes, share_of_rows)
-    share[live_rows == stored[:, 1]] = 1
+    stored_bytes, stored_rows = np.maximum(stored[:, 0], 1), stored[:, 1]
+    share_of_bytes, share_of_rows = live_bytes / stored_bytes, live_rows / stored_rows
+    share, is_all_live = np.minimum(share_of_bytes, share_of_rows), live_rows == stored_rows
+    share[is_all_live] = 1
     goes |= share < (1 if purges else _DEAD_SHARE)
     sparse = np.flatnonzero(~goes & (share < _SPARSE_SHARE))
     goes[sparse[np.argsort(share[sparse])[:_MOST_SPARSE_AT_ONCE]]] = True

@@ -1,6 +1,5 @@
 """A table's files, parsed into batches. A file that the last version has a record of, unchanged, is not read."""
 
-import gc
 import json
 import os
 import threading
@@ -22,6 +21,7 @@ import h5press
 from h5press.errors import DataError, FileError
 from h5press.format.records import read_record, to_json
 from h5press.format.table import Table
+from h5press.garbage import without_collecting
 from h5press.sources.base import shown_path
 from h5press.sources.inputs import Files, downloaded, local_path, stamp_files
 from h5press.sources.tables.holding import Holding
@@ -118,7 +118,8 @@ class ParsedTable:
 
     @contextmanager
     def _reading(self, files: dict[str, File], scratch: Path) -> Iterator[Iterator[Iterator[Batch]]]:
-        with downloaded(files, scratch, self._store), _without_collecting(), closing(self._begun(files)) as begun:
+        # Parsing makes no cycles, but enough lists to have all of the program's objects searched again and again.
+        with downloaded(files, scratch, self._store), without_collecting(), closing(self._begun(files)) as begun:
             yield begun
 
     def _begun(self, files: dict[str, File]) -> Generator[Iterator[Batch]]:
@@ -213,15 +214,3 @@ def _explaining(path: str, encoding: str) -> Iterator[None]:
         ) from None
     except (EOFError, zlib.error, BadGzipFile, ZstdError) as error:
         raise DataError(f"{shown_path(path)} cannot be decompressed: {error}") from None
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Parsing makes no cycles, but enough lists to have all of the program's objects searched again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,10 +1,8 @@
 """An object as a file that h5py can read."""
 
-import gc
 import io
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,21 +12,6 @@ from h5press.storage.remote.pages import pages, wait_for
 from h5press.storage.remote.pieces import Extent
 
 _HEADER_BYTES = 8192
-_pauses: list[bool] = []
-os.register_at_fork(after_in_child=lambda: gc.enable() if any(_pauses) else None)
-os.register_at_fork(after_in_child=_pauses.clear)
-
-
-@contextmanager
-def without_collecting() -> Iterator[None]:
-    """h5py holds its lock while it waits for bytes. A collection in the thread that fetches them would need it too."""
-    _pauses.append(gc.isenabled() or any(_pauses))
-    gc.disable()
-    try:
-        yield
-    finally:
-        if _pauses and _pauses.pop() and not _pauses:
-            gc.enable()
 
 
 class RemoteFile(io.RawIOBase):

@@ -38,7 +38,8 @@ class RangedReader(Reader):
             if len(part) < self.shape[listed]:
                 break
         for axis in reversed(range(listed)):
-            starts = np.add.outer(np.asarray(wanted[axis]) * math.prod(self.shape[axis + 1 :]), starts).reshape(-1)
+            along = np.asarray(wanted[axis]) * math.prod(self.shape[axis + 1 :])
+            starts = np.add.outer(along, starts).reshape(-1)
         return self.windows(starts, size).reshape([len(part) for part in wanted])
 
     def take(self, rows: Array) -> Array:
