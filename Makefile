@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
 
+# Modules are compiled as they are first imported, since most of those installed never are.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-integration lint bench constraints
 
 demo: $(VENV)/.ready
@@ -28,11 +31,9 @@ bench: $(BENCH)/.ready
 constraints:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt
 
-# pip would compile on one core, and leave our own source out. Some libraries hold files that do not compile.
 $(VENV)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	-$(BIN)/python -m compileall -qq -j 0 -x /tests/ $(VENV)/lib src flows tasks
 	touch $@
 
 $(BENCH)/.ready: pyproject.toml benchmarks/requirements.txt

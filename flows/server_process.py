@@ -35,7 +35,8 @@ def main() -> None:
     port = listener.getsockname()[1]
     with loading_for_good():
         app = Gate(create_server_app(embedded=sys.argv[2] == "embedded"), os.environ["PREFECT_SERVER_API_AUTH_STRING"])
-    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2)
+    # Prefect's client reuses a connection for 25 seconds. If the server closed it sooner, the two could cross.
+    config = uvicorn.Config(app, log_level="error", timeout_graceful_shutdown=2, timeout_keep_alive=60)
     from prefect.settings import get_current_settings
 
     home = Path(get_current_settings().home)

@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import gc
 import os
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import httpx
 import pytest
 import s3fs
-from helpers import CORPUS, background, free_port, program, save_image, wait_for_port
+from helpers import CORPUS, background, free_port, program, save_image, wait_for, wait_for_port
 from hypothesis import HealthCheck, settings
 from s3_link import KEY, SECRET, s3_server
 
@@ -80,6 +81,7 @@ def running_server(tmp_path_factory):
         "prefect.server.api.server:create_app",
         "--port",
         str(port),
+        "--timeout-keep-alive=60",
     ]
     with background(command, home / "log", env=os.environ | own):
         wait_for_port(port)
@@ -113,8 +115,16 @@ def s3_store():
             use_listings_cache=False,
             client_kwargs={"region_name": "us-east-1"},
         )
-        store.mkdir("data")
-        store.mkdir("public")
+
+        def takes_objects(name):
+            """It listens before it has anywhere to put them."""
+            with contextlib.suppress(OSError):
+                store.mkdirs(name, exist_ok=True)
+                store.pipe_file(f"{name}/probe", bytes(100_000))
+                store.rm_file(f"{name}/probe")
+                return True
+
+        wait_for(lambda: takes_objects("data") and takes_objects("public"))
         link.drop = lambda path: store.rm_file(path[1:]) if store.exists(path[1:]) else None
         yield link, environment, store
 

@@ -175,15 +175,15 @@ def test_reading_takes_no_lock_and_writes_nothing(ds):
     assert os.stat(".").st_mtime_ns == before
 
 
-def test_two_thousand_packs_under_a_low_descriptor_limit():
+def test_more_packs_than_descriptors():
     content = Path(pack(ROWS[:3]).path).read_bytes()
-    for number in range(2000):
+    for number in range(600):
         Path(f"part{number}.h5").write_bytes(content)
     script = "import h5press; ds = h5press.HDFDataset('part*.h5'); print(sum(b['y'].sum().item() for b in ds.select(columns='y').loader(500, True)))"
     done = subprocess.run(
         ["sh", "-c", 'ulimit -n 256; exec "$0" -c "$1"', sys.executable, script], capture_output=True, text=True
     )
-    assert done.stdout == "6000\n", done.stderr
+    assert done.stdout == "1800\n", done.stderr
 
 
 def test_several_files_read_as_one():

@@ -184,19 +184,20 @@ def test_damage_is_named_and_repaired(bucket, harm):
 
 def test_a_killed_run_resumes_on_another_machine(bucket, tmp_path):
     url = f"{bucket.url}/train"
-    write_rows("t.jsonl", range(200))
-    Path("slow.py").write_text("import time\ndef step(row):\n    time.sleep(0.03)\n    return row\n")
+    write_rows("t.jsonl", range(2000))
+    Path("slow.py").write_text("import sys, time\ndef step(row):\n    time.sleep(sys.delay)\n    return row\n")
     script = (
-        f"import h5press; print(h5press.pack_to_hdf('t.jsonl', {url!r}, 'slow.py:step', num_workers=0).summary.reused)"
+        "import sys, h5press; sys.delay = float(sys.argv[1])\n"  # where it is no input of the transform
+        f"print(h5press.pack_to_hdf('t.jsonl', {url!r}, 'slow.py:step', num_workers=0).summary.reused)"
     )
-    with subprocess.Popen([sys.executable, "-c", script], env=elsewhere(tmp_path, "first")) as first:
-        while not any(name.endswith(".head") for name in bucket.names(url)):
+    with subprocess.Popen([sys.executable, "-c", script, "0.03"], env=elsewhere(tmp_path, "first")) as first:
+        while sum(name.endswith(".head") for name in bucket.names(url)) < 2:  # a slow start leaves one row in the first
             assert first.poll() is None
             time.sleep(0.05)
         first.send_signal(signal.SIGKILL)
     with pytest.raises(H5pressError, match="has no version yet"):
         HDFDataset(url)
-    assert int(subprocess.check_output([sys.executable, "-c", script], env=elsewhere(tmp_path, "second"))) > 20
+    assert int(subprocess.check_output([sys.executable, "-c", script, "0"], env=elsewhere(tmp_path, "second"))) > 20
     assert HDFDataset(url).digest == pack("t.jsonl", "local/").digest
     assert {name for name in bucket.names(url) if not name.startswith("versions/")} == {
         ".pack.probe",

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 import h5press
 from h5press import H5pressError, HDF5Handler, HDFDataset, LazyArray, LazyH5VolumeDataset, WindowDataset
 from h5press.api.report import describe
+from h5press.tasks.names import artifact_key
 
 
 def rows_of(numbers, size=2000):
@@ -365,6 +366,9 @@ def test_the_commands_and_the_flows(api, photos):
     assert run_json("rollback", "train/")["digest"] == first["digest"] == run_json("show", "train")["digest"]
     assert run_json("pack", "train/", "train.h5")["rows"] == 12
     reports = [
-        found["data"] for found in api.post("/artifacts/filter", json={}).json() if found["key"] == "train-report"
+        found["data"]
+        for found in api.post(
+            "/artifacts/filter", json={"artifacts": {"key": {"any_": [artifact_key("train", "report")]}}}
+        ).json()
     ]
     assert any("1 added" in report for report in reports)

@@ -235,7 +235,7 @@ def test_empty_is_an_error(empty):
 
 
 def test_an_error_counts_the_rows_that_are_none():
-    with pytest.raises(H5pressError, match="row 3: column 'x': a value of type object cannot be stored"):
+    with pytest.raises(H5pressError, match="row 3 of its result, column 'x': a value of type object cannot be stored"):
         pack({"x": [0, 1, 2, 3]}, batch_transform=lambda batch: {"x": [0, None, None, object()]}, batch_size=4)
     with pytest.raises(H5pressError, match="row 701: column 'x': a value of type object cannot be stored"):
         pack([{"x": {700: None, 701: object()}.get(row, row)} for row in range(800)], num_workers=0)

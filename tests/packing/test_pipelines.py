@@ -188,7 +188,7 @@ def test_a_failed_check_keeps_the_old_version_and_the_work(output, check, messag
     with pytest.raises(H5pressError, match=rf"(?s){message}.*Finished work is kept"):
         update("t.csv", output, checks=[check], **options)
     assert HDFDataset(output).digest == before
-    with pytest.raises(H5pressError, match=r"(?s)had no NaN.* 1 of 1 new rows.*checks: \[\]"):
+    with pytest.raises(H5pressError, match=r"(?s)had no NaN.* 1 of 1 new row.*checks: \[\]"):
         update("t.csv", output, **options)
     assert update("t.csv", output, checks=[], **options).summary.evaluated == 0
     with pytest.raises(H5pressError, match="has NaN"):

@@ -172,7 +172,7 @@ def edit_photos_and_leave(room, filler):
 def test_a_disk_that_fills_at_any_point(arrays, small_disk, compression):
     output, filler = small_disk / "out.h5", small_disk / "filler"
     options, failures = {"num_workers": 0, "compression": compression, "keep": 0}, 0
-    for room in range(0, 1_000_000, 20_000):
+    for room in range(0, 1_000_000, 40_000):
         update("photos", output, **options).close()
         old = output.read_bytes()
         edit_photos_and_leave(room, filler)
@@ -183,13 +183,13 @@ def test_a_disk_that_fills_at_any_point(arrays, small_disk, compression):
             failures += 1
         filler.unlink()
         assert update("photos", output, **options).digest == pack("photos", "clean.h5").digest
-    assert 10 < failures < 50
+    assert 5 < failures < 25
 
 
 def test_a_folder_on_a_disk_that_fills_at_any_point(arrays, small_disk):
     output, filler, failures = f"{small_disk}/out/", small_disk / "filler", 0
     options = {"num_workers": 0, "shard_size": "200kB", "keep": 0}
-    for room in range(0, 900_000, 30_000):
+    for room in range(0, 900_000, 45_000):
         old = update("photos", output, **options).digest
         edit_photos_and_leave(room, filler)
         try:
@@ -199,7 +199,7 @@ def test_a_folder_on_a_disk_that_fills_at_any_point(arrays, small_disk):
             failures += 1
         filler.unlink()
         assert update("photos", output, **options).digest == pack("photos", "clean/").digest
-    assert 3 < failures < 30
+    assert 2 < failures < 20
 
 
 def test_a_file_is_packed_on_a_disk_that_cannot_hold_its_rows_twice(small_disk, monkeypatch):

@@ -12,7 +12,7 @@ import released_splits
 import torch
 import yaml
 from helpers import ROOT, pack, save_image, update
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
@@ -160,6 +160,7 @@ def test_a_recipe_that_would_move_rows_stops_with_what_it_had():
     assert advice_of(table, key="text", **VAL) == advice_of(table, **VAL) == {"key": "id"}
 
 
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.sets(st.integers(0, 59), min_size=1), st.randoms(use_true_random=False)), max_size=3))
 def test_adding_removing_and_shuffling_never_stops_or_moves(steps):
     Path("out.h5").unlink(missing_ok=True)

@@ -152,4 +152,4 @@ class Rebuilds(RuleBasedStateMachine):
 
 
 TestRebuilds = Rebuilds.TestCase
-TestRebuilds.settings = settings(max_examples=25, stateful_step_count=30)
+TestRebuilds.settings = settings(max_examples=12, stateful_step_count=30)

@@ -37,6 +37,9 @@ class CellError(DataError):
         super().__init__(row, cause)
         self.row, self.cause = row, cause
 
+    def __str__(self) -> str:
+        return self.cause
+
 
 def encode(values: Any) -> Cells:
     """A list of values, or an array or tensor whose first axis is the rows.

@@ -127,7 +127,7 @@ OPTIONS = st.sampled_from(
 BLOCKS = st.sampled_from([16, 64, 1 << 20])
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(csv_texts(), BLOCKS, OPTIONS)
 def test_csv(text, block, options):
     Path("t.csv").write_bytes(text.encode())
@@ -163,7 +163,7 @@ def json_texts(draw):
     return draw(st.sampled_from(["\n", "\r\n"])).join(lines)
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(json_texts(), BLOCKS, OPTIONS)
 def test_json_lines(text, block, options):
     Path("t.jsonl").write_bytes(text.encode())

@@ -9,7 +9,7 @@ import numpy as np
 from h5press.errors import DataError, RecipeError
 from h5press.format.cells import Cells
 from h5press.format.decode import to_column, to_rows
-from h5press.format.encode import concatenate, encode
+from h5press.format.encode import CellError, concatenate, encode
 from h5press.format.structure import Structure
 from h5press.format.types import as_numbers
 from h5press.packing.evaluate.steps import put_column
@@ -96,10 +96,16 @@ def _call(group: Group, function: Callable[[Any], Any], rows: Array, earlier: li
     }
     if len(lengths) != 1 or -1 in lengths:
         raise DataError("it must return columns of one length, each a list, an array or a tensor")
-    encoded = list(map(encode, columns))
-    for cells in encoded:
-        cells.values = cells.values.copy()  # a model may write every result into one buffer
-    return _Output(structure, encoded, rows)
+    return _Output(structure, list(map(_encode_result, structure.names, columns)), rows)
+
+
+def _encode_result(name: str, column: Any) -> Cells:
+    try:
+        cells = encode(column)
+    except CellError as error:
+        raise DataError(f"row {error.row} of its result, column {name!r}: {error.cause}") from None
+    cells.values = cells.values.copy()  # a model may write every result into one buffer
+    return cells
 
 
 def _reorders(group: Group, function: Callable[[Any], Any], first: _Output) -> bool:
