@@ -57,7 +57,8 @@ def cancellable(run_id: UUID) -> Iterator[threading.Event]:
             yield cancelled
         except (CancelledError, KeyboardInterrupt) as error:
             is_stopping.set()
-            message = " ".join([str(error) or str(CancelledError()), *getattr(error, "__notes__", ())])
+            notes = getattr(error, "__notes__", ["Finished work is kept."])  # a signal may come before a job adds one
+            message = " ".join([str(error) or str(CancelledError()), *notes])
             get_run_logger().info("%s", message)
             stop = Stopped(message, not cancelled.is_set())
             with get_client(sync_client=True) as client:

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from h5press.flows.passwords import ENTRANCE, LOOPBACK, is_valid
 
-_LOCKED_SECONDS = 30
+_LOCKED_SECONDS = 45  # Prefect's client waits 60
 # Prefect's UI keeps the password under this name. Unlike a cookie, that is not sent to other ports.
 _LOG_IN = 'localStorage.setItem("prefect-password", "{}");'
 _GO_ON = 'location.replace(location.origin + "/" + location.pathname.split("/").slice(3).join("/") + location.search);'

@@ -12,6 +12,7 @@ from pathlib import Path
 import dask.array
 import h5py
 import numpy as np
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 from helpers import assert_same, background, leftovers, pack, program, run_json
@@ -226,3 +227,15 @@ def test_hosts_in_separate_namespaces_with_a_worker_killed_in_each_stage(hosts):
         )
     assert same and killed == ["scan", "fill", "checksum"] and share_through_hub < 0.02
     assert h5press.verify("remote.h5").ok
+
+
+def test_a_local_worker_that_is_slow_to_end_is_killed():
+    def linger(row):
+        import atexit
+        import time
+
+        atexit.register(time.sleep, 600)
+        return os.getpid()
+
+    workers = set(pack(range(4), transform=linger, cluster="local", num_workers=1)[:].tolist())
+    assert os.getpid() not in workers and not any(map(psutil.pid_exists, workers))

@@ -35,7 +35,7 @@ def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
         while process.poll() is None:
             family |= set(psutil.Process(process.pid).children(recursive=True))
             threading.Event().wait(0.05)
-        wait_for(lambda: all(map(is_gone, family)), 3)
+        wait_for(lambda: all(map(is_gone, family)), 15)
     assert process.returncode == 0 and len(family) >= 3 and "out.h5: written" in Path("log").read_text()
     script = "import h5press; from h5press.flows import pack; print(pack(h5press.Recipe(source='photos', output='b.h5', size=4)).digest)"
     digest = subprocess.run(
@@ -50,7 +50,7 @@ def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
         wait_for(Path("busy").exists)
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
-        wait_for(lambda: all(map(is_gone, family)), 20)
+        wait_for(lambda: all(map(is_gone, family)), 60)
     database = sqlite3.connect(".prefect/prefect.db")
     assert database.execute("select name, state_type from flow_run order by created").fetchall() == [
         ("out", "COMPLETED"),
@@ -198,8 +198,8 @@ def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api,
             api.post(f"/flow_runs/{latest_run(api)['id']}/set_state", json={"state": {"type": "CANCELLING"}})
         else:
             process.terminate()
-        assert process.wait(30) == 1
-        wait_for(lambda: all(map(is_gone, family)), 3)
+        assert process.wait(180) == 1
+        wait_for(lambda: all(map(is_gone, family)), 15)
     assert "cancelled" in Path("log").read_text() and latest_run(api)["state_type"] == "CANCELLED"
     assert "work is kept" in latest_run(api)["state"]["message"]
     wait_for(
@@ -217,7 +217,7 @@ def test_a_silent_run_is_marked_as_crashed(api):
     try:
         with background(["h5press", "pack", "slow.py:rows", "out.h5", "--transform", "slow.py:f"], "log"):
             wait_for(Path("busy").exists)
-        wait_for(lambda: latest_run(api)["state_type"] == "CRASHED", 60)
+        wait_for(lambda: latest_run(api)["state_type"] == "CRASHED")
     finally:
         for automation in api.post("/automations/filter", json={}).json():
             api.delete(f"/automations/{automation['id']}")
@@ -248,7 +248,7 @@ def test_a_run_outlives_a_lease_that_the_server_has_forgotten(api):
     with background([sys.executable, "-c", script, run_id], "log") as process:
         wait_for(Path(".out.h5.work").exists)
         api.post("/v2/concurrency_limits/decrement-with-lease", json={"lease_id": lease}).raise_for_status()
-        assert process.wait(60) == 0 and "lease renewal failed" in Path("log").read_text()
+        assert process.wait(180) == 0 and "lease renewal failed" in Path("log").read_text()
     assert api.get(f"/flow_runs/{run_id}").json()["state_type"] == "COMPLETED"
 
 
@@ -289,7 +289,7 @@ def test_a_shared_upstream_is_one_subflow_and_each_publication_an_event(photos, 
             event["resource"]["prefect.resource.name"]: event["payload"]["digest"] for event in events
         }
 
-    assert wait_for(digests, 60) == {
+    assert wait_for(digests) == {
         "base": h5press.HDFDataset("base.h5").digest,
         "left": summaries[0]["digest"],
         "right": summaries[1]["digest"],

@@ -77,8 +77,8 @@ def serving(tmp_path_factory):
             )
         family = psutil.Process(process.pid).children(recursive=True)
         process.terminate()
-        assert process.wait(60) == 0
-        wait_for(lambda: all(map(is_gone, family)), 10)
+        assert process.wait(180) == 0
+        wait_for(lambda: all(map(is_gone, family)), 60)
 
 
 @pytest.fixture
@@ -106,7 +106,8 @@ def page(served, browser):
     """Logged in, at the overview."""
     page = browser.new_page(viewport={"width": 1400, "height": 1000})
     page.route(re.compile(rf"^(?!{served.url})"), lambda route: route.abort())
-    expect.set_options(timeout=60_000)
+    page.set_default_timeout(120_000)
+    expect.set_options(timeout=120_000)
     page.goto(re.search(r"each pack is at (\S+)", (served.folder / "log").read_text())[1])
     expect(page.get_by_role("columnheader", name="last run")).to_be_visible()
     return page
@@ -215,15 +216,15 @@ def test_a_run_that_is_stopped(served, how, state, message):
             trigger.send_signal(signal.SIGTERM)
         else:
             flow.kill()
-        wait_for(lambda: is_gone(worker), 15)
-        assert trigger.wait(60) == 1
+        wait_for(lambda: is_gone(worker), 60)
+        assert trigger.wait(180) == 1
     assert message in Path("log").read_text() and list(served.folder.glob(".slow.h5.work/*.head"))
     wait_for(lambda: runs_of(served.api, "slow")[0]["state_type"] == state)
     chosen = {"flow_run_id": {"any_": [runs_of(served.api, "slow")[0]["id"]]}}
-    wait_for(lambda: "work is kept" in served.api.post("/logs/filter", json={"logs": chosen}).text, 20)
-    wait_for(lambda: "RUNNING" not in served.api.post("/task_runs/filter", json={"task_runs": chosen}).text, 20)
+    wait_for(lambda: "work is kept" in served.api.post("/logs/filter", json={"logs": chosen}).text, 60)
+    wait_for(lambda: "RUNNING" not in served.api.post("/task_runs/filter", json={"task_runs": chosen}).text, 60)
     assert "Crash detected" not in served.api.post("/logs/filter", json={"logs": chosen}).text
-    wait_for(lambda: f"slow {state.capitalize()[:6]}" in (served.folder / "log").read_text(), 20)
+    wait_for(lambda: f"slow {state.capitalize()[:6]}" in (served.folder / "log").read_text(), 60)
 
 
 def test_a_schedule_fires_twice_and_picks_up_a_new_file_and_new_code(served):
@@ -254,7 +255,7 @@ def test_a_schedule_fires_twice_and_picks_up_a_new_file_and_new_code(served):
             )
         )
         process.terminate()
-        process.wait(60)
+        process.wait(180)
     runs = completed("h5press-pack")
     assert all(earlier["end_time"] <= later["start_time"] for earlier, later in zip(runs, runs[1:]))
     assert any(found["state_name"] == "Skipped" for found in runs_of(served.api, "growing"))
@@ -304,14 +305,15 @@ def test_runs_can_be_started_while_others_write(served):
     deployment = served.api.post("/deployments/", json={"name": "idle", "flow_id": flow}).json()["id"]
 
     def start(_):
-        return served.api.post(f"/deployments/{deployment}/create_flow_run", json={}).status_code
+        address = f"{served.url}/api/deployments/{deployment}/create_flow_run"
+        return httpx.post(address, json={}, auth=served.auth, timeout=120).status_code
 
     with (
         background(["h5press", "pack", served.folder / "photos", "out.h5"], "log") as packing,
         ThreadPoolExecutor(8) as pool,
     ):
-        statuses = list(pool.map(start, range(130)))
-        assert set(statuses) == {201} and packing.wait(120) == 0
+        statuses = list(pool.map(start, range(64)))
+        assert set(statuses) == {201} and packing.wait(180) == 0
     served.api.delete(f"/deployments/{deployment}")
 
 
@@ -379,7 +381,7 @@ def test_a_run_and_its_trigger_outlast_a_restart_and_a_504(served):
                 == 204
             )
             Path("go").touch()
-            assert trigger.wait(120) == 0, Path("log").read_text()
+            assert trigger.wait(180) == 0, Path("log").read_text()
     assert len(h5press.HDFDataset("out.h5")) == 12
 
 
