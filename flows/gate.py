@@ -18,7 +18,7 @@ _GO_ON = 'location.replace(location.origin + "/" + location.pathname.split("/").
 
 class Gate:
     def __init__(self, app: Any, password: str) -> None:
-        self._app, self._password = app, password
+        self._app, self._password, self._starting_a_run = app, password, asyncio.Lock()
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
@@ -32,6 +32,9 @@ class Gate:
             is_let_in = is_valid(scope["path"].split("/")[2], self._password)
             log_in = _LOG_IN.format(base64.b64encode(self._password.encode()).decode()) if is_let_in else ""
             await _answer(send, 200, f"<!doctype html><script>{log_in}{_GO_ON}</script>")
+        elif scope["path"].endswith("/create_flow_run"):
+            async with self._starting_a_run:  # several at once would keep failing each other's transactions
+                await self._patiently(scope, receive, send)
         else:
             await self._patiently(scope, receive, send)
 
