@@ -105,7 +105,7 @@ def test_status(photos):
         (found["state"], found["rows"]) == ("current", 12) and found["age"] < 99 and sorted(Path().rglob("*")) == listed
     )
     save_image(photos / "cat" / "bad.png", 0)
-    assert "stale, 1 row" in run("status", "r.yaml", status=1).stdout
+    assert "stale, 1 row " in run("status", "r.yaml", status=1).stdout
     with pytest.raises(H5pressError):
         build("checks: [{min_rows: 99}]")
     assert state()[0] == "failed" and "not 99" in state()[1]
@@ -150,7 +150,7 @@ def test_a_join_matches_rows_by_key(left, right):
     edited, twice = pack(rows, "edited.h5"), pack(rows, "twice.h5", lambda row: iter([{"z": 1}] * 2))
     for message, (one, other) in {
         "other values of x.* 1 row, such as 'k7'": (edited, b),
-        "differ in 'x' in 1 row": (a, edited),
+        "differ in 'x' in 1 row,": (a, edited),
         "lacks 39 keys": (a, b.select([0])),
         "Several rows of": (a, twice),
         "has no keys": (a, pack([{"z": 1}], "plain.h5")),
@@ -165,10 +165,10 @@ def test_a_join_matches_rows_by_key(left, right):
     ("check", "message"),
     [
         ("no_nans", r"'x' has NaN in 1 row, such as:\n.*line 5"),
-        ({"no_missing": "note"}, r"'note' is None in 1 row"),
+        ({"no_missing": "note"}, r"'note' is None in 1 row,"),
         ("min_rows=99", "it has 4 rows"),
         ({"min_class_share": 0.3}, r"b \(25.00%\)"),
-        ({"range": {"id": [None, 2]}}, r"'id' is not within -inf and 2 in 1 row"),
+        ({"range": {"id": [None, 2]}}, r"'id' is not within -inf and 2 in 1 row,"),
         ("checks.py:same_length", r"checks.py:same_length: AssertionError: 3 became 4 of \['a', 'b'\]"),
     ],
 )
@@ -188,7 +188,7 @@ def test_a_failed_check_keeps_the_old_version_and_the_work(output, check, messag
     with pytest.raises(H5pressError, match=rf"(?s){message}.*Finished work is kept"):
         update("t.csv", output, checks=[check], **options)
     assert HDFDataset(output).digest == before
-    with pytest.raises(H5pressError, match=r"(?s)had no NaN.* 1 of 1 new row.*checks: \[\]"):
+    with pytest.raises(H5pressError, match=r"(?s)had no NaN.* 1 of 1 new row,.*checks: \[\]"):
         update("t.csv", output, **options)
     assert update("t.csv", output, checks=[], **options).summary.evaluated == 0
     with pytest.raises(H5pressError, match="has NaN"):
@@ -353,7 +353,7 @@ def test_a_tightened_range_is_checked_on_a_column_that_is_named_like_a_secret():
 
 def test_no_nans_looks_at_complex_numbers():
     pack({"z": np.array([1j, 2])}, checks="no_nans")
-    with pytest.raises(H5pressError, match="has NaN in 1 row"):
+    with pytest.raises(H5pressError, match="has NaN in 1 row,"):
         pack({"z": np.array([1j, np.nan])}, checks="no_nans")
 
 

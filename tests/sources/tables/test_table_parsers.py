@@ -202,7 +202,7 @@ def test_plain_files_need_no_care_and_equal_what_python_reads():
 def test_an_error_names_its_line_after_many_blocks():
     good = '1,"two\nlines"\n\n2,b\n' * 100
     with in_small_blocks(100):
-        for bad, cause in (("3\n", "it has 1 cell"), ('"1,500",c\n', "a formatted number"), ('4,"c\n', "not closed")):
+        for bad, cause in (("3\n", "it has 1 cell,"), ('"1,500",c\n', "a formatted number"), ('4,"c\n', "not closed")):
             Path("t.csv").write_text(f"n,text\n{good}{bad}5,d\n")
             with pytest.raises(H5pressError, match=f"line 402.*{cause}"):
                 pack("t.csv")

@@ -94,7 +94,7 @@ def test_a_first_row_of_data_is_not_taken_for_names(text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a,b\n1,2\n\n3,4\n5\n6,7\n", r"t.csv, line 5 \(row 2\): it has 1 cell"),
+        ("a,b\n1,2\n\n3,4\n5\n6,7\n", r"t.csv, line 5 \(row 2\): it has 1 cell,"),
         ('a,b\n1,2\n3,"open\n4,5\n', "line 3: a quote is not closed"),
         ("country,2019,2020\nDE,1,2\nFR,3,5\n", "could be column names or data"),
         ("text\nhi, you\nbye, now\n", "put quotes around"),
