@@ -81,12 +81,14 @@ def _counter(folder: Path) -> Iterator[int]:
 
 def _evict(folder: Path, kept_bytes: float) -> int:
     """Deletes the files that were used longest ago, whole: a hole in a mapped file would read as zeros."""
-    files = []
+    files = set()
     for parent, _, names in os.walk(folder):
-        for path in (os.path.join(parent, name) for name in names if name != ".used"):
-            with suppress(FileNotFoundError):
-                status = os.stat(path)
-                files.append((status.st_mtime_ns, status.st_size + _FILE_BYTES, path))
+        for name in set(names) - {".used"}:
+            for path in (f"{parent}/{name}", f"{parent}/{name.partition('.')[0]}"):  # a draft may just have been named
+                with suppress(FileNotFoundError):
+                    status = os.stat(path)
+                    files.add((status.st_mtime_ns, status.st_size + _FILE_BYTES, path))
+                    break
     used = sum(size for _, size, _ in files)
     for _, size, path in sorted(files):
         if used <= kept_bytes:
@@ -157,7 +159,7 @@ def _create_counted(path: str, size: int) -> int:
 
 
 def store(path: str, data: bytes) -> None:
-    """Raises OSError if the cache has no room, or cannot be written."""
+    """Raises OSError if the cache has no room, or cannot be written. The file's name has no dot."""
     draft = f"{path}.{os.getpid()}.{threading.get_ident()}.{time.time_ns()}"
     descriptor = _create(draft) if _room.take(len(data) + _FILE_BYTES) else _create_counted(draft, len(data))
     try:
