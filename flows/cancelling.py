@@ -2,6 +2,7 @@
 
 import contextvars
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,8 +36,8 @@ def cancellable(run_id: UUID) -> Iterator[threading.Event]:
     is_main = threading.current_thread() is threading.main_thread()
 
     def interrupt(*_: object) -> None:
-        """Once, so that a runner's own signal does not break into the saving of the work."""
-        if not is_stopping.is_set():
+        """Not into a run that is stopping already, where a runner's own signal would break the saving of the work."""
+        if not is_stopping.is_set() and not isinstance(sys.exception(), CancelledError | KeyboardInterrupt):
             is_stopping.set()
             raise KeyboardInterrupt
 
@@ -57,8 +58,7 @@ def cancellable(run_id: UUID) -> Iterator[threading.Event]:
             yield cancelled
         except (CancelledError, KeyboardInterrupt) as error:
             is_stopping.set()
-            notes = getattr(error, "__notes__", ["Finished work is kept."])  # a signal may come before a job adds one
-            message = " ".join([str(error) or str(CancelledError()), *notes])
+            message = " ".join([str(error) or str(CancelledError()), *getattr(error, "__notes__", ())])
             get_run_logger().info("%s", message)
             stop = Stopped(message, not cancelled.is_set())
             with get_client(sync_client=True) as client:

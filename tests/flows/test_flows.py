@@ -201,11 +201,30 @@ def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api,
         assert process.wait(180) == 1
         wait_for(lambda: all(map(is_gone, family)), 15)
     assert "cancelled" in Path("log").read_text() and latest_run(api)["state_type"] == "CANCELLED"
-    assert "work is kept" in latest_run(api)["state"]["message"]
+    assert latest_run(api)["state"]["message"].count("work is kept") == 1
     wait_for(
         lambda: {t["state_type"] for t in of_run(api, "task_runs", latest_run(api)["id"])} == {"COMPLETED", "CANCELLED"}
     )
     assert leftovers() == [".out.h5.work"] and not Path("out.h5").exists()
+
+
+def test_a_signal_does_not_break_into_a_run_that_is_stopping(api):
+    Path("stopping.py").write_text(
+        "import signal, prefect\n"
+        "from h5press.errors import CancelledError\n"
+        "from h5press.flows.runs import watched_run\n"
+        "@prefect.flow\n"
+        "def stopping():\n"
+        "    with watched_run():\n"
+        "        try:\n"
+        "            raise CancelledError\n"
+        "        finally:\n"
+        "            signal.raise_signal(signal.SIGTERM)\n"
+        "            open('saved', 'w').close()\n"
+        "stopping()"
+    )
+    subprocess.run([sys.executable, "stopping.py"], capture_output=True)
+    assert Path("saved").exists() and latest_run(api)["state"]["message"] == "The run was cancelled."
 
 
 def test_a_silent_run_is_marked_as_crashed(api):
