@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import gc
+import inspect
 import os
 import sys
 import tempfile
@@ -45,6 +46,11 @@ def in_own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.delenv("H5PRESS_CACHE_SIZE", raising=False)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / ".prefect"))
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
+    before = set(sys.modules)
+    yield
+    for name in set(sys.modules) - before:  # a later test's code that names one of these would depend on it
+        if str(inspect.getattr_static(sys.modules[name], "__file__", "")).startswith(str(tmp_path)):
+            del sys.modules[name]
 
 
 @pytest.fixture
