@@ -24,14 +24,13 @@ from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.sorting import ArtifactSort, FlowRunSort
 from xxhash import xxh3_64_hexdigest
 
-from h5press.api.report import age_text, markdown_text, size_text
+from h5press.api.report import age_text, markdown_text, size_text, state_text
 from h5press.errors import H5pressError
 from h5press.flows import graphs
 from h5press.flows.crashes import end_tasks
 from h5press.packing.chains import chain_of
 from h5press.recipe import Recipe
 from h5press.tasks.names import artifact_key
-from h5press.words import counted
 
 log = logging.getLogger("h5press")
 _POLL_SECONDS, _FEWEST_SECONDS, _MOST_LOOKING_SECONDS = 3, 60, 3600
@@ -177,8 +176,7 @@ def _bars(values: list[int]) -> str:
 
 def _row(name: str, pack: _Pack) -> list[str]:
     status, run, facts = pack.status, pack.run, ["", "", ""]
-    state = f"stale, {counted(status['stale_rows'], 'row')}" if status.get("stale_rows") else status["state"]
-    state = "failed to verify" if pack.damage else state
+    state = "failed to verify" if pack.damage else state_text(status["state"], status.get("stale_rows", 0))
     if status.get("age") is not None:
         age = status["age"] + time.time() - pack.looked_at
         rows, sizes = (_bars([summary[fact] for summary in pack.history]) for fact in ("rows", "bytes"))

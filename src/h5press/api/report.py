@@ -20,6 +20,7 @@ from h5press.format.types import ENCODED_LEAVES
 from h5press.storage.codecs import filters_of
 from h5press.storage.files import FileRef, StrPath, hdf5_errors
 from h5press.storage.locate import dataset_keys, layout_of, resolve
+from h5press.words import counted
 
 _MOST_ROWS = 50
 
@@ -210,6 +211,10 @@ def as_markdown(found: list[Section]) -> str:
 def age_text(seconds: float) -> str:
     size, unit = next((pair for pair in ((86400, "d"), (3600, "h"), (60, "min")) if seconds >= pair[0]), (1, "s"))
     return f"{int(seconds // size)} {unit}"
+
+
+def state_text(state: str, stale_rows: int) -> str:
+    return f"{state}, {counted(stale_rows, 'row')}" if stale_rows else state
 
 
 def outcome_text(summary: dict[str, Any]) -> str:

@@ -5,13 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 
 import h5press
-from h5press.api.report import Section, age_text, as_text, describe, sections, size_text
+from h5press.api.report import Section, age_text, as_text, describe, sections, size_text, state_text
 from h5press.cli.outcome import Outcome, stdout_for_results, wrong_usage
 from h5press.errors import UsageError, refuse_url
 from h5press.format.opening import open_table
 from h5press.format.table import Table
 from h5press.storage.files import FileRef
-from h5press.words import counted
 
 _MOST_CHARACTERS = 200
 
@@ -57,7 +56,7 @@ def status(arguments: Namespace) -> Outcome:
     rows = [
         [
             s.recipe,
-            f"stale, {counted(s.stale_rows, 'row')}" if s.stale_rows else s.state,
+            state_text(s.state, s.stale_rows),
             *(["", "", ""] if s.age is None else [age_text(s.age), f"{s.rows:,}", size_text(s.bytes or 0)]),
             " ".join(s.reason.split())[:300],
         ]

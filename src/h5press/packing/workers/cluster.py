@@ -1,14 +1,13 @@
 """An executor that the job does not own: a Dask cluster, or any `concurrent.futures.Executor`."""
 
 import logging
-import os
-import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from h5press.errors import RecipeError, missing_extra
+from h5press.packing.workers.processes import loky_context
 from h5press.recipe import Recipe
 from h5press.storage.threads import core_count
 
@@ -52,10 +51,8 @@ def open_cluster(recipe: Recipe, executor: Any) -> Iterator[Cluster | None]:
             address: Any = recipe.cluster
             if address.lower() == "local":
                 import dask
-                from loky.backend.popen_loky_posix import Popen  # importing registers its way of starting processes
 
-                Popen.kill = _kill  # which loky lacks, and Dask calls for a worker that is slow to end
-
+                loky_context()
                 # Dask's own way would run the user's `__main__` again in each worker.
                 stack.enter_context(dask.config.set({"distributed.worker.multiprocessing-method": "loky"}))
                 address = stack.enter_context(
@@ -71,9 +68,3 @@ def open_cluster(recipe: Recipe, executor: Any) -> Iterator[Cluster | None]:
             except (OSError, ValueError) as error:
                 raise RecipeError(f"The Dask scheduler at {recipe.cluster} cannot be reached: {error}") from None
         yield None if executor is None else Cluster(executor, size)
-
-
-def _kill(process: Any) -> None:
-    if process.returncode is None:
-        with suppress(ProcessLookupError):
-            os.kill(process.pid, signal.SIGKILL)

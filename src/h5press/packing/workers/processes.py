@@ -41,6 +41,20 @@ def _stop_openmp_threads() -> None:
             runtime.omp_pause_resource_all(_OMP_PAUSE_SOFT)
 
 
+def loky_context() -> Any:
+    """It also makes "loky" a start method of `multiprocessing`, and gives its processes the `kill` that they lack."""
+    from loky.backend import get_context, popen_loky_posix
+
+    popen_loky_posix.Popen.kill = _kill
+    return get_context("loky")
+
+
+def _kill(popen: Any) -> None:
+    if popen.returncode is None:
+        with suppress(ProcessLookupError):
+            os.kill(popen.pid, signal.SIGKILL)
+
+
 class _RecordingContext:
     """A multiprocessing context that remembers its processes, which the executor offers no way to kill."""
 
@@ -62,12 +76,7 @@ class ProcessPool(ProcessPoolExecutor):
     def __init__(self, count: int, fork: bool, threads_each: int = 1) -> None:
         if fork:
             _stop_openmp_threads()
-            context: Any = multiprocessing.get_context("fork")
-        else:
-            from loky.backend import get_context
-
-            context = get_context("loky")
-        self._recorder = _RecordingContext(context)
+        self._recorder = _RecordingContext(multiprocessing.get_context("fork") if fork else loky_context())
         super().__init__(count, cast(Any, self._recorder), _start_worker, (os.getpid(), fork, threads_each))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # about threads; ours are idle, as DataLoader's are
@@ -76,9 +85,8 @@ class ProcessPool(ProcessPoolExecutor):
 
     def kill(self) -> None:
         for process in self._recorder.processes:
-            with suppress(ProcessLookupError):
-                if process.pid is not None and process.exitcode is None:
-                    os.kill(process.pid, signal.SIGKILL)
+            if process.is_alive():
+                process.kill()
         self.shutdown(cancel_futures=True)
 
 
