@@ -11,7 +11,7 @@ from h5press.errors import CancelledError
 from h5press.flows.cancelling import Stopped
 from h5press.flows.notifications import notify_failure, print_outcome, print_served, run_name, tidy_after_crash
 from h5press.flows.prefect_internals import outlive_leases
-from h5press.flows.runs import flow_job, upstream_to_build, watched_run
+from h5press.flows.runs import build_upstream, flow_job, watched_run
 from h5press.flows.server import connected
 from h5press.format.folder.history import until_it_wins
 from h5press.packing.job import Summary
@@ -57,8 +57,7 @@ def _flow[**P, R](function: Callable[P, R]) -> Flow[P, R]:
 @until_it_wins
 def pack(recipe: Recipe = _NO_RECIPE) -> Summary:
     """Packs a dataset into a verified HDF5 file or a folder of them, or brings that pack up to date."""
-    if upstream := upstream_to_build(recipe):
-        pack(upstream)
+    build_upstream(recipe, pack)
     with flow_job(recipe) as job:
         plan = stages.plan(job)
         scanned = stages.scan(job, plan)

@@ -4,7 +4,7 @@ import contextvars
 import datetime
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from uuid import UUID
@@ -19,7 +19,7 @@ from h5press.api.head_start import HeadStart
 from h5press.flows.cancelling import cancellable
 from h5press.flows.server import announce_run
 from h5press.packing.chains import upstream_of
-from h5press.packing.job import Job
+from h5press.packing.job import Job, Summary
 from h5press.packing.progress import LogLines, bars
 from h5press.packing.workspace import open_job
 from h5press.recipe import Recipe
@@ -34,12 +34,11 @@ def carrying_on(head_start: HeadStart) -> AbstractContextManager[Any]:
     return _head_start.set(head_start)
 
 
-def upstream_to_build(recipe: Recipe) -> Recipe | None:
-    ahead, upstream = _head_start.get(), upstream_of(recipe)
-    if ahead is None:
-        return upstream
+def build_upstream(recipe: Recipe, build: Callable[[Recipe], Summary]) -> None:
+    ahead, upstream = _head_start.get() or HeadStart(), upstream_of(recipe)
     ahead.count_as_built(recipe)
-    return None if upstream is None or ahead.is_built(upstream) else upstream
+    if upstream and not ahead.is_built(upstream):
+        ahead.upstream.append(build(upstream))
 
 
 class _RunLog(logging.Handler):

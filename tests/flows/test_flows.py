@@ -290,7 +290,9 @@ def test_a_shared_upstream_is_one_subflow_and_each_publication_an_event(photos, 
     Path("base.yaml").write_text("source: photos\noutput: base.h5\n")
     for name in ("left", "right"):
         Path(f"{name}.yaml").write_text(f"source: base.yaml\noutput: {name}.h5\nselect: label\n")
-    summaries = run_json("pack", "left.yaml", "right.yaml")
+    done = run("pack", "left.yaml", "right.yaml", "--json")
+    summaries = json.loads(done.stdout)
+    assert done.stderr.count("base.h5: written; ") == 1
     runs = api.post("/flow_runs/filter", json={"flow_runs": {"name": {"any_": ["base", "left", "right"]}}}).json()
     assert sorted((found["name"], bool(found["parent_task_run_id"])) for found in runs) == [
         ("base", True),

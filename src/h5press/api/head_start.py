@@ -23,6 +23,8 @@ class HeadStart(ExitStack):
         super().__init__()
         self._built: set[str] = set()
         self._held: tuple[Recipe, Job] | None = None
+        self.upstream: list[Summary] = []
+        """Of the recipes that had to be run first."""
 
     def count_as_built(self, recipe: Recipe) -> None:
         self._built.add(os.path.realpath(recipe.file or ""))

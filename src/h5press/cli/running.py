@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from h5press.api.head_start import HeadStart
-from h5press.api.report import Section, as_markdown, as_text, summary_section
+from h5press.api.report import Section, as_markdown, as_text, summary_line, summary_section
 from h5press.cli.arguments import given_options, parse_value
 from h5press.cli.outcome import Outcome, say, stdout_for_results, wrong_usage
 from h5press.errors import RecipeError
@@ -81,7 +81,11 @@ def _pack_all(recipes: list[Recipe]) -> list[Summary]:
                 from h5press.flows.triggering import server_errors
 
             with connected(starting=next(iter(servers), None)), server_errors(), carrying_on(ahead):
-                summaries += map(pack_flow, left)
+                try:
+                    summaries += map(pack_flow, left)
+                finally:  # they are published, even if a later one has failed
+                    for summary in ahead.upstream:
+                        say(summary_line(summary.to_json()))
         return summaries
 
 
