@@ -1,14 +1,18 @@
-"""Records the end of a run whose process could not."""
+"""How runs end badly: reads the cause of a failure, and records the end of a run whose process could not."""
 
 from typing import Any
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import StateType
+from prefect.client.schemas.objects import State, StateType
 from prefect.states import Crashed
 
 WHOLE = "The run's process has died. The old version is whole, and the work is kept: run it again to carry on."
+
+
+def cause_of(state: State[Any]) -> str:
+    return (state.message or "no reason was given").removeprefix("Flow run encountered an exception: ")
 
 
 def end_tasks(client: SyncPrefectClient, run_id: UUID) -> None:

@@ -27,7 +27,7 @@ from xxhash import xxh3_64_hexdigest
 from h5press.api.report import age_text, markdown_text, size_text, state_text
 from h5press.errors import H5pressError
 from h5press.flows import graphs
-from h5press.flows.crashes import end_tasks
+from h5press.flows.crashes import cause_of, end_tasks
 from h5press.packing.chains import chain_of
 from h5press.recipe import Recipe
 from h5press.tasks.names import artifact_key
@@ -102,7 +102,7 @@ class Overview:
             before, packed, verified = pack.run, *(_last_run(client, flow, name) for flow in _FLOWS)
             pack.run = max(filter(None, (packed, verified)), key=attrgetter("start_time"), default=None)
             state = verified.state if verified and verified is pack.run else None
-            pack.damage = state.message if state and state.is_failed() else None
+            pack.damage = cause_of(state) if state and state.is_failed() else None
             is_news = pack.run and (not before or (before.id, before.state_id) != (pack.run.id, pack.run.state_id))
             if is_news and pack.run and pack.run.end_time:
                 if pack.run.state and pack.run.state.is_crashed():  # if its machine has died, no hook has run

@@ -18,6 +18,7 @@ from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Cancelling
 
 from h5press.errors import H5pressError
+from h5press.flows.crashes import cause_of
 from h5press.flows.passwords import entrance, logged_in
 
 _LOCAL_API = "http://127.0.0.1:4200/api"
@@ -96,8 +97,7 @@ def trigger(
         if not run.state.is_completed():
             status = run.state.type.value.lower()
             verb = "was cancelled" if status == "cancelled" else status
-            cause = (run.state.message or "no reason was given").removeprefix("Flow run encountered an exception: ")
-            raise RunError(status, f"The run {verb}: {cause}", url)
+            raise RunError(status, f"The run {verb}: {cause_of(run.state)}", url)
         chosen: Any = {"flow_run_id": {"any_": [run.id]}}
         artifacts = _patiently(lambda: client.read_artifacts(artifact_filter=ArtifactFilter(**chosen)))
         summary: Any = next((found.data for found in artifacts if found.type == "result"), "{}")

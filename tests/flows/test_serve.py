@@ -173,7 +173,7 @@ def test_runs_from_the_ui_and_the_overview_of_their_packs(served, page):
     flip_byte(served.folder / "photos.h5", h5press.LazyArray(served.folder / "photos.h5/label").layout.offset)
     run("trigger", "h5press-verify/photos", status=1)
     wait_for(lambda: states()["photos"][0] == "failed to verify")
-    assert "column 'label'" in page.inner_text("body")
+    assert "column 'label'" in page.inner_text("body") and "an exception" not in page.inner_text("body")
     (served.folder / "photos.h5").unlink()
 
 
