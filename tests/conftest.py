@@ -2,6 +2,7 @@ import collections
 import contextlib
 import gc
 import inspect
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -21,6 +22,8 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+# Or each worker of a stock DataLoader would import them, and PyTorch.
+multiprocessing.set_forkserver_preload(["h5press.datasets.rows", "h5press.datasets.volumes"])
 
 
 def pytest_collection_finish():

@@ -1,6 +1,7 @@
 """Run by test_frameworks.py, alone or under torchrun. It trains in one framework, stops, resumes, and saves what it saw."""
 
 import json
+import multiprocessing
 import os
 import sys
 from itertools import islice
@@ -88,6 +89,8 @@ def stateful():
     from torchdata.stateful_dataloader import StatefulDataLoader
     from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
+    imported = (StatefulDataLoader, h5press.HDFDataset, h5press.LazyH5VolumeDataset)
+    multiprocessing.set_forkserver_preload([kind.__module__ for kind in imported])  # once, and not in each worker
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
 

@@ -417,7 +417,8 @@ def test_touched_files_are_hashed_once(photos):
     Path("weights").write_text("1")
     script = (
         "import sys, h5press\nopened = []\nsys.addaudithook(lambda e, a: e == 'open' and opened.append(str(a[0])))\n"
-        "h5press.pack_to_hdf('photos', 'out.h5', exists='update', depends_on='weights')\n"
+        "from h5press.api.pack import Live, run_stages\n"  # which, unlike a Dataset, needs no PyTorch
+        "run_stages(h5press.Recipe(source='photos', output='out.h5', depends_on='weights'), Live())\n"
         "print(len({path for path in opened if path.endswith(('.png', '/weights'))}))"
     )
 
