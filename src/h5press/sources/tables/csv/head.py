@@ -140,7 +140,7 @@ class Head:
             )
         if len(rows) > 3 and not any(map(is_value, rows[1])):
             names_groups = filled(first) < len(first) or len(set(first)) < len(first)
-            if sum(_names_over_values(rows[1], rows[2:])) >= (1 if names_groups else 2):
+            if sum(_names_over_values(rows[1], rows[2:])) >= (1 if names_groups or filled(rows[1]) == 1 else 2):
                 raise DataError(
                     f"{self._where}: line {line} and the next both look like column names or units. Keep one or, "
                     "if the second is data, pass header=true."

@@ -21,7 +21,9 @@ _PATTERNS = {
     "decimal comma": rf"{_INTEGER}(?:,[0-9]+)?{_EXPONENT}",
     **dict.fromkeys(_DATE_FORMATS.split("|"), _DATE),
     "formatted": rf"(?!\+){_FLOAT}|{_FORMATTED}",
+    "formatted, decimal comma": rf"(?!\+){_FLOAT}|{_FORMATTED}|[-−(]?(?!0\d)\d+,\d+[-)]?",
 }
+_PLAIN_FORMS = {"formatted": "float", "formatted, decimal comma": "decimal comma"}
 _ALL_LINES = {kind: re.compile(rf"(?:(?:{pattern})\n)*+") for kind, pattern in _PATTERNS.items()}
 _FILE_NAME = r".*\.(?i:jpe?g|png|tiff?|bmp|webp|gif|wav|flac|ogg|mp3|npy|txt)"
 _VALUE = re.compile("|".join((_FLOAT, _FILE_NAME, _DATE, r"[-+]?[0-9]+(,[0-9]+)?", _PATTERNS["bool"])))
@@ -47,7 +49,7 @@ class ColumnType:
     """Narrows down what a column can be, as all its cells pass by."""
 
     def __init__(self, delimiter: str = ";") -> None:
-        self._kinds = [kind for kind in _PATTERNS if kind != "decimal comma" or delimiter == ";"]
+        self._kinds = [kind for kind in _PATTERNS if "decimal comma" not in kind or delimiter == ";"]
         self._largest, self._negative = 0, False
         self._marks_thousands = delimiter == ";"  # until a number shows that its mark is a decimal one
         self._example = self._failed_formula = ""
@@ -94,7 +96,7 @@ class ColumnType:
             self._kinds = []
         self._kinds = [kind for kind in self._kinds if _ALL_LINES[kind].fullmatch(text) and _are_dates(kind, values)]
         if self._kinds and self._kinds[0] != likeliest:
-            usual = re.compile(_FLOAT if self._kinds[0] == "formatted" else _INTEGER)
+            usual = re.compile(_PATTERNS[_PLAIN_FORMS.get(self._kinds[0], "int")])
             odd = (at for at, cell in enumerate(cells) if cell.strip() in values and not usual.fullmatch(cell.strip()))
             self._example = next((f"{where}, line {lines[at]}: {cells[at]!r:.40}" for at in odd), self._example)
         if self._kinds and self._kinds[0] in _NUMBERS:
@@ -116,7 +118,7 @@ class ColumnType:
             raise DataError(
                 f"{self._failed_formula}, in column {name!r}, is a formula that failed. Mend or empty it, or {as_text}"
             )
-        if kind == "formatted":
+        if kind in _PLAIN_FORMS:
             raise DataError(
                 f"{self._example}, in column {name!r}, is a formatted number. Save plain ones, or {as_text}"
             )
