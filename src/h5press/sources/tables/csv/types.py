@@ -12,6 +12,7 @@ _INTEGER = r"(?:-|\+(?![0-9]{7}))?(?:0|[1-9][0-9]*)"  # 007 is an id, and +42012
 _EXPONENT = r"(?:[eE][-+]?(?:[0-2]?[0-9]{1,2}|30[0-8]))?"
 _FLOAT = rf"(?:{_INTEGER}(?:\.[0-9]*)?|[-+]?\.[0-9]+){_EXPONENT}|[-+]?(?i:inf|infinity|nan)"
 _FORMATTED = r"[-−(]?(?:[1-9]\d{0,2}(?:[,.'\xa0\u202f]\d{3})+(?:[.,]\d+)?|(?!0\d)\d+(?:[.．]\d+)?)[-)]?"
+_FLOAT_OR_FORMATTED = rf"(?!\+){_FLOAT}|{_FORMATTED}"
 _DATE = r"(?=.*[0-9]{4})[0-9A-Za-z]{1,4}[-/. ][0-9A-Za-z]{1,3},?[-/. ][0-9]{1,4}"
 _DATE_FORMATS = "%Y-%m-%d|%Y/%m/%d|%d/%m/%Y|%m/%d/%Y|%d.%m.%Y|%d-%m-%Y|%m-%d-%Y|%d %b %Y|%d-%b-%Y|%b %d, %Y"
 _PATTERNS = {
@@ -20,8 +21,8 @@ _PATTERNS = {
     "float": _FLOAT,
     "decimal comma": rf"{_INTEGER}(?:,[0-9]+)?{_EXPONENT}",
     **dict.fromkeys(_DATE_FORMATS.split("|"), _DATE),
-    "formatted": rf"(?!\+){_FLOAT}|{_FORMATTED}",
-    "formatted, decimal comma": rf"(?!\+){_FLOAT}|{_FORMATTED}|[-−(]?(?!0\d)\d+,\d+[-)]?",
+    "formatted": _FLOAT_OR_FORMATTED,
+    "formatted, decimal comma": rf"[-−(]?(?!0\d)\d+,\d+[-)]?|{_FLOAT_OR_FORMATTED}",  # the usual cell first
 }
 _PLAIN_FORMS = {"formatted": "float", "formatted, decimal comma": "decimal comma"}
 _ALL_LINES = {kind: re.compile(rf"(?:(?:{pattern})\n)*+") for kind, pattern in _PATTERNS.items()}
