@@ -79,16 +79,19 @@ def _counter(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
+def _listed_file(parent: str, name: str) -> tuple[int, int, str] | None:
+    """Its last use, its counted size and its path. A draft may have been given its name since it was listed."""
+    for path in (f"{parent}/{name}", f"{parent}/{name.partition('.')[0]}"):
+        with suppress(FileNotFoundError):
+            status = os.stat(path)
+            return status.st_mtime_ns, status.st_size + _FILE_BYTES, path
+    return None
+
+
 def _evict(folder: Path, kept_bytes: float) -> int:
     """Deletes the files that were used longest ago, whole: a hole in a mapped file would read as zeros."""
-    files = set()
-    for parent, _, names in os.walk(folder):
-        for name in set(names) - {".used"}:
-            for path in (f"{parent}/{name}", f"{parent}/{name.partition('.')[0]}"):  # a draft may just have been named
-                with suppress(FileNotFoundError):
-                    status = os.stat(path)
-                    files.add((status.st_mtime_ns, status.st_size + _FILE_BYTES, path))
-                    break
+    listed = (_listed_file(parent, name) for parent, _, names in os.walk(folder) for name in names if name != ".used")
+    files = set(filter(None, listed))
     used = sum(size for _, size, _ in files)
     for _, size, path in sorted(files):
         if used <= kept_bytes:
