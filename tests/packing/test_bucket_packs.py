@@ -1,5 +1,6 @@
 """Packs that are written to a bucket. The server is a real one, and the oracle a local pack or a plain list."""
 
+import io
 import json
 import os
 import pickle
@@ -191,13 +192,15 @@ def test_a_killed_run_resumes_on_another_machine(bucket, tmp_path):
         f"print(h5press.pack_to_hdf('t.jsonl', {url!r}, 'slow.py:step', num_workers=0).summary.reused)"
     )
     with subprocess.Popen([sys.executable, "-c", script, "0.03"], env=elsewhere(tmp_path, "first")) as first:
-        while sum(name.endswith(".head") for name in bucket.names(url)) < 2:  # a slow start leaves one row in the first
+        while len(heads := [Path(name) for name in bucket.names(url) if name.endswith(".head")]) < 2:
             assert first.poll() is None
             time.sleep(0.05)
         first.send_signal(signal.SIGKILL)
     with pytest.raises(H5pressError, match="has no version yet"):
         HDFDataset(url)
-    assert int(subprocess.check_output([sys.executable, "-c", script, "0"], env=elsewhere(tmp_path, "second"))) > 20
+    shards = [h5py.File(io.BytesIO(bucket.store.cat_file(f"{url}/shards/{head.stem}"))) for head in heads]
+    reused = int(subprocess.check_output([sys.executable, "-c", script, "0"], env=elsewhere(tmp_path, "second")))
+    assert 0 < sum(len(shard["id"]) for shard in shards) <= reused < 2000
     assert HDFDataset(url).digest == pack("t.jsonl", "local/").digest
     assert {name for name in bucket.names(url) if not name.startswith("versions/")} == {
         ".pack.probe",
