@@ -63,6 +63,7 @@ def test_a_chain_evaluates_only_what_its_columns_have_changed_in(first):
     assert third()[0] == [("never built", 0)] * 2
     states, ds = third()
     assert states == [("current", 0)] * 2 and ds.summary.evaluated == 0
+    assert run("pack", "second.yaml").stderr.startswith(f"{first.strip('/')}: unchanged")
     before = ds.digest
     rows[3][2], rows[9][1] = 1, -5
     rows.insert(0, ["new", 70, 0])

@@ -35,8 +35,10 @@ class HeadStart(ExitStack):
     def settle(self, recipe: Recipe, on_work: Callable[[str], None]) -> Summary | None:
         """The summary, if neither it nor a recipe upstream has anything to write. `on_work` is told if one has."""
         upstream = upstream_of(recipe)
-        if upstream and not self.is_built(upstream) and not self.settle(upstream, on_work):
-            return None
+        if upstream and not self.is_built(upstream):
+            if (summary := self.settle(upstream, on_work)) is None:
+                return None
+            self.upstream.append(summary)
         try:
             job = self.enter_context(open_job(recipe, None, bars(None)))
             _run_ahead(job, on_work)

@@ -69,6 +69,12 @@ def _pack_all(recipes: list[Recipe]) -> list[Summary]:
                 servers.append(Server(None))
                 stack.callback(servers[0].stop)
 
+        @stack.callback
+        def report_upstream() -> None:
+            """They are published, even if a later one has failed."""
+            for summary in ahead.upstream:
+                say(summary_line(summary.to_json()))
+
         for recipe in () if has_server else recipes:
             if (summary := ahead.settle(recipe, start_server)) is None:
                 start_server("Starting a Prefect server, to record the run.")
@@ -81,11 +87,7 @@ def _pack_all(recipes: list[Recipe]) -> list[Summary]:
                 from h5press.flows.triggering import server_errors
 
             with connected(starting=next(iter(servers), None)), server_errors(), carrying_on(ahead):
-                try:
-                    summaries += map(pack_flow, left)
-                finally:  # they are published, even if a later one has failed
-                    for summary in ahead.upstream:
-                        say(summary_line(summary.to_json()))
+                summaries += map(pack_flow, left)
         return summaries
 
 
