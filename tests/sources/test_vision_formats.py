@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -113,6 +114,13 @@ def test_coco_against_pycocotools():
     whole = pack("coco", "whole.h5", classes=["toothbrush", "new", ds.classes[0]])
     assert whole.summary.source == "COCO, 3 classes, splits train and val" and len(whole) == 6
     assert whole[3]["labels"].tolist() == [2 - 2 * label for label in ds[3]["labels"]]
+
+
+def test_coco_categories_are_in_the_order_of_ids_that_are_written_as_text():
+    path, data = coco()
+    expected = pack(path, "clean.h5").digest
+    write(path, re.sub(r'("(?:category_)?id": )(3|90)\b', lambda m: f'{m[1]}"{int(m[2]) * 3}"', json.dumps(data)))
+    assert pack(path).digest == expected
 
 
 def test_coco_faults_are_bad_rows_and_one_edit_is_one_row():

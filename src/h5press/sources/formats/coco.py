@@ -18,6 +18,10 @@ _MOST_FILES, _TRIED_IMAGES = 32, 20
 _OTHER_TASKS = re.compile("captions|keypoints|panoptic|stuff|image_info")
 _SIGNS = re.compile(rb'"(images|annotations|categories)"\s*:\s*\[\s*\{')
 _OUTLINES = re.compile(rb'"(?:segmentation|counts|keypoints)"\s*:\s*\[[^"{}]*\]')  # most of a file, and not read
+_NEEDED = (
+    "Each image needs an `id` and a `file_name`, each category an `id` and a `name`, and each annotation an `image_id` "
+    "and a `bbox`."
+)
 
 
 def _parsed(tree: Tree, path: str) -> dict[str, Any] | None:
@@ -38,6 +42,12 @@ def _slim(node: dict[str, Any]) -> Any:
     return node
 
 
+def _by_id(category: dict[str, Any]) -> Any:
+    """Some tools write ids as text, in which 10 would come before 2."""
+    found = category["id"]
+    return found.zfill(20) if isinstance(found, str) and found.isdecimal() else found
+
+
 def read_coco(tree: Tree) -> Listed | None:
     paths = tree.ending(".json")
     paths = [path for path in paths if not _OTHER_TASKS.search(os.path.basename(path))] or paths
@@ -51,14 +61,14 @@ def read_coco(tree: Tree) -> Listed | None:
     for (path, found), split in zip(files.items(), splits):
         where = shown_path(tree.full(path))
         try:
-            categories = sorted(found["categories"], key=lambda category: category["id"])
+            categories = sorted(found["categories"], key=_by_id)
             own = [str(category["name"]) for category in categories]
             rows += _rows(tree, path, split, found, {category["id"]: at for at, category in enumerate(categories)})
             crowds += sum(bool(annotation[3]) for annotation in found.get("annotations", ()))
         except DataError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise DataError(f"{where} is not as COCO has it: {error!r}. Each annotation needs a `bbox`.") from None
+            raise DataError(f"{where} is not as COCO has it: {error!r}. {_NEEDED}") from None
         if own != (names := names or own):
             raise DataError(f"{where} has other categories than {next(iter(files))}. Pack them apart.")
         by_row += [split] * (len(rows) - len(by_row))
