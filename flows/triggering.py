@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from uuid import UUID
+from uuid import UUID, uuid4
 
 import httpx
 from prefect import get_client
@@ -24,7 +24,7 @@ from h5press.flows.passwords import entrance, logged_in
 _LOCAL_API = "http://127.0.0.1:4200/api"
 _ROUTINE = ("Finished in state", "Running hook", "Hook ")  # errors are left out too: the last line has the cause
 _POLL_SECONDS, _OUTAGE_SECONDS = 1.0, 300
-_REFUSALS = (400, 401, 403, 422)
+_REFUSALS = (400, 401, 403, 409, 422)
 
 
 class RunError(H5pressError):
@@ -69,7 +69,8 @@ def trigger(
 ) -> dict[str, Any]:
     """Returns the summary of a run that completed, and raises RunError otherwise.
 
-    It uses no idempotency key: a repeated CI job would get its old run back, even a failed one.
+    The idempotency key lets a request whose answer was lost be sent again. It is new in each call, since a repeated CI
+    job would otherwise get its old run back, even a failed one.
     """
     with (
         logged_in(get_current_settings().api.url or _LOCAL_API) as password,
@@ -81,8 +82,10 @@ def trigger(
         except ObjectNotFound:
             known = ", ".join(sorted({found.name for found in client.read_deployments()})) or "none"
             raise RunError("not-found", f"There is no deployment {name!r}. The server has: {known}.") from None
-        recipe = {**deployment.parameters.get("recipe", {}), **overrides}
-        run = client.create_flow_run_from_deployment(deployment.id, parameters={"recipe": recipe})
+        parameters, key = {"recipe": {**deployment.parameters.get("recipe", {}), **overrides}}, uuid4().hex
+        run = _patiently(
+            lambda: client.create_flow_run_from_deployment(deployment.id, parameters=parameters, idempotency_key=key)
+        )
         settings = get_current_settings()
         ui = _public((settings.api.url if password else settings.ui_url) or "").rstrip("/").removesuffix("/api")
         url = f"{entrance(ui, password)}/runs/flow-run/{run.id}"

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -271,11 +272,8 @@ def test_no_one_else_is_let_in(served):
     password, asked = served.auth[1], f"{served.url}/api/flows/filter"
     (kept,) = (served.folder / "home").glob("*.password")
     assert kept.stat().st_mode & 0o777 == 0o600 and password not in (served.folder / "log").read_text()
-    assert [httpx.post(asked, auth=auth).status_code for auth in (None, ("h5press", "x"), served.auth)] == [
-        401,
-        401,
-        200,
-    ]
+    post = partial(httpx.post, asked, timeout=60)
+    assert [post(auth=auth).status_code for auth in (None, ("h5press", "x"), served.auth)] == [401, 401, 200]
     for headers, status in (
         ({"Origin": "https://example.com"}, 403),
         ({"Origin": "null"}, 403),
@@ -285,12 +283,12 @@ def test_no_one_else_is_let_in(served):
         ({"Origin": served.url}, 200),
         ({"Host": "localhost:9000", "Origin": "http://localhost:9000"}, 200),
     ):
-        assert httpx.post(asked, auth=served.auth, headers=headers).status_code == status
+        assert post(auth=served.auth, headers=headers).status_code == status
     with pytest.raises(InvalidStatus, match="403"):
-        connect(served.url.replace("http", "ws") + "/api/events/out", origin="https://example.com", proxy=None)
+        connect(f"ws{served.url[4:]}/api/events/out", origin="https://example.com", proxy=None, open_timeout=60)
     link = re.search(r"The UI is at (\S+)", (served.folder / "log").read_text())[1]
     expired = "1." + hmac.digest(":".join(served.auth).encode(), b"1", "sha256")[:16].hex()
-    pages = [httpx.get(url).text for url in (link, link[:-4] + "0000", f"{served.url}/enter/{expired}")]
+    pages = [httpx.get(url, timeout=60).text for url in (link, link[:-4] + "0000", f"{served.url}/enter/{expired}")]
     assert ["localStorage" in page for page in pages] == [True, False, False]
     done = run("trigger", "photos", status=1, env=os.environ | {"PREFECT_HOME": "another"})
     assert "refused the credentials" in done.stderr
@@ -312,26 +310,24 @@ def test_runs_can_be_started_while_others_write(served):
         background(["h5press", "pack", served.folder / "photos", "out.h5"], "log") as packing,
         ThreadPoolExecutor(8) as pool,
     ):
-        statuses = list(pool.map(start, range(64)))
+        statuses = list(pool.map(start, range(130)))
         assert set(statuses) == {201} and packing.wait(180) == 0
     served.api.delete(f"/deployments/{deployment}")
 
 
 @contextlib.contextmanager
 def proxy_that_times_out(url):
-    """Answers every third look at a run with a 504."""
-    looks = itertools.count()
+    """Gives a 504 in place of the answer to the first request that starts a run, and to every third look at one."""
+    starts, looks = itertools.count(), itertools.count()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             headers = {name: value for name, value in self.headers.items() if name.lower() != "host"}
             fails = self.command == "GET" and "/flow_runs/" in self.path and next(looks) % 3 == 1
-            answer = (
-                httpx.Response(504)
-                if fails
-                else httpx.request(self.command, url + self.path, content=body, headers=headers)
-            )
+            fails |= self.path.endswith("/create_flow_run") and next(starts) == 0
+            answer = httpx.request(self.command, url + self.path, content=body, headers=headers, timeout=None)
+            answer = httpx.Response(504) if fails else answer
             self.send_response(answer.status_code)
             self.end_headers()
             self.wfile.write(answer.content)
@@ -342,7 +338,7 @@ def proxy_that_times_out(url):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/api"
         server.shutdown()
-    assert next(looks) > 2
+    assert next(starts) > 1 and next(looks) > 2
 
 
 def test_a_run_and_its_trigger_outlast_a_restart_and_a_504(served):
@@ -364,22 +360,17 @@ def test_a_run_and_its_trigger_outlast_a_restart_and_a_504(served):
         "--set",
         f"output={Path.cwd()}/out.h5",
     ]
+    earlier = {found["id"] for found in runs_of(served.api, "photos")}
     with proxy_that_times_out(served.url) as proxied:
         environment = os.environ | {"PREFECT_API_URL": proxied, "PREFECT_API_AUTH_STRING": ":".join(served.auth)}
         with background(command, "log", env=environment) as trigger:
             wait_for(Path("begun").exists)
-            lease = runs_of(served.api, "photos")[0]["state"]["state_details"]["deployment_concurrency_lease_id"]
+            (started,) = (found for found in runs_of(served.api, "photos") if found["id"] not in earlier)
+            lease = started["state"]["state_details"]["deployment_concurrency_lease_id"]
             (first := server_process()).kill()
             wait_for(lambda: is_gone(first))
-            assert (
-                httpx.post(
-                    f"{served.url}/api/v2/concurrency_limits/leases/{lease}/renew",
-                    json={"lease_duration": 300},
-                    auth=served.auth,
-                    timeout=60,
-                ).status_code
-                == 204
-            )
+            renewal = f"{served.url}/api/v2/concurrency_limits/leases/{lease}/renew"
+            assert httpx.post(renewal, json={"lease_duration": 300}, auth=served.auth, timeout=240).status_code == 204
             Path("go").touch()
             assert trigger.wait(180) == 0, Path("log").read_text()
     assert len(h5press.HDFDataset("out.h5")) == 12
