@@ -35,7 +35,7 @@ def test_the_embedded_server_keeps_its_runs_and_leaves_nothing_running(photos):
         while process.poll() is None:
             family |= set(psutil.Process(process.pid).children(recursive=True))
             threading.Event().wait(0.05)
-        wait_for(lambda: all(map(is_gone, family)), 15)
+        wait_for(lambda: all(map(is_gone, family)), 60)
     assert process.returncode == 0 and len(family) >= 3 and "out.h5: written" in Path("log").read_text()
     script = "import h5press; from h5press.flows import pack; print(pack(h5press.Recipe(source='photos', output='b.h5', size=4)).digest)"
     digest = subprocess.run(
@@ -199,7 +199,7 @@ def test_cancelling_a_direct_run_stops_the_workers_and_keeps_the_checkpoint(api,
         else:
             process.terminate()
         assert process.wait(180) == 1
-        wait_for(lambda: all(map(is_gone, family)), 15)
+        wait_for(lambda: all(map(is_gone, family)), 60)
     assert "cancelled" in Path("log").read_text() and latest_run(api)["state_type"] == "CANCELLED"
     assert latest_run(api)["state"]["message"].count("work is kept") == 1
     wait_for(

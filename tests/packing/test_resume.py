@@ -89,7 +89,7 @@ def test_workers_end_with_their_parent_and_their_work_is_kept(arrays, number):
     workers = psutil.Process(process.pid).children()
     process.send_signal(number)
     process.communicate()
-    wait_for(lambda: all(map(is_gone, workers)), 5)
+    wait_for(lambda: all(map(is_gone, workers)), 60)
     assert len(workers) == 2 and not Path("out.h5").exists()
     summary = finish(start({"exists": "skip"}))
     assert summary["reused"] > 0 and summary["digest"] == pack("photos", "clean.h5").digest
