@@ -22,7 +22,6 @@ from h5press.packing.types import ColumnTypes
 from h5press.packing.workers.sequence import StateFoundError
 from h5press.sources.base import shown_path
 from h5press.storage.files import Array
-from h5press.storage.publish import let_go
 
 
 @dataclass
@@ -220,9 +219,6 @@ class _Scan:
         for saved in hoard.saved[self._synced :]:
             if isinstance(saved.table, Shard) and saved.table.storage:
                 job.write_behind.add(saved.table.path)
-            elif isinstance(saved.table, Shard) and saved is piece and not job.bucket:
-                # Rows that needed workers leave the disk time to write them. Their memory can then serve for the copy.
-                let_go(saved.table.path)
         self._synced = len(hoard.saved)
         self._types.see(piece)
         self._skipped += len(piece.covers.skipped)

@@ -100,12 +100,6 @@ def publish(draft: Path, output: Path) -> None:
     sync(output.parent)
 
 
-def let_go(path: str) -> None:
-    """Starts writing a file out, and frees the memory that caches as much of it as has been written out."""
-    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:  # only a hint, which macOS lacks
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def start_writing_out(descriptor: int) -> None:
     """So that a later sync has little left to wait for. The pages stay cached."""
     if sys.platform == "linux":

@@ -22,7 +22,7 @@ from h5press.packing.workers.context import Shared
 from h5press.packing.workers.pool import IO_THREADS
 from h5press.packing.write.layout import Layout
 from h5press.storage.index import new_name
-from h5press.storage.publish import let_go, writing_hdf5
+from h5press.storage.publish import writing_hdf5
 
 _THREADED_STRETCH_BYTES = 32 << 10
 
@@ -109,7 +109,7 @@ def fill_file(job: Job, layout: Layout, skeleton: Skeleton) -> list[Stretch]:
     job.progress.advance(sum(sizes[number] for number in skeleton.filled))
     function = partial(fill_stretches, job.file_workers.share((streams, skeleton.targets)), skeleton.path, is_shared)
     todo, done = [task for task in enumerate(tasks) if task[0] not in skeleton.filled], 0
-    passing = _last_uses(job, layout)
+    passing = _last_uses(job, layout) if skeleton.is_short_of_room else []
     for result in job.file_workers.map(function, todo, useful_threads(stretches)):
         skeleton.filled[result.number] = result
         if job.recipe.layout != "padded":  # for which this file is not what is published
@@ -118,7 +118,7 @@ def fill_file(job: Job, layout: Layout, skeleton: Skeleton) -> list[Stretch]:
         while done in skeleton.filled:
             done += 1
         while passing and (done == len(tasks) or passing[-1][0] <= first_rows[tasks[done][0]]):
-            (_give_up if skeleton.is_short_of_room else let_go)(passing.pop()[1])
+            _give_up(passing.pop()[1])
     results = [skeleton.filled[number] for number in range(len(tasks))]
     if any(result.cuts for result in results):
         _add_chunks(job, skeleton.path, results)
