@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +19,7 @@ from h5press.api.pack import run_stages
 from h5press.cli.arguments import parse_value
 from h5press.dependencies.fingerprint import fingerprint
 from h5press.packing.job import Live
+from h5press.sources import inputs
 
 
 def rebuild(source, **options):
@@ -57,6 +60,20 @@ def test_a_fresh_checkout_in_another_place_costs_no_decoding(photos):
     Path("notes.h5").write_text("mine")
     with pytest.raises(H5pressError, match="--exists overwrite"):
         update("moved", "notes.h5")
+
+
+def test_a_new_copy_that_grows_old_enough_to_trust_while_it_is_hashed_is_reused(photos, monkeypatch):
+    update(photos)
+    shutil.copytree(photos, "moved", copy_function=shutil.copy)
+    clock, read = SimpleNamespace(time_ns=lambda: 0), inputs.Files.open
+
+    def read_for_an_hour(store, path):
+        clock.time_ns = lambda: time.time_ns() + 3600 * 10**9
+        return read(store, path)
+
+    monkeypatch.setattr(inputs, "time", clock)
+    monkeypatch.setattr(inputs.Files, "open", read_for_an_hour)
+    assert rebuild("moved", num_workers=0) == (0, 12, False)
 
 
 def test_an_edit_that_keeps_size_and_mtime_is_seen():

@@ -24,11 +24,14 @@ def _stamps(handle: Handle, indices: Array) -> tuple[Array, Array]:
 
 
 def _contents(handle: Handle, indices: Array) -> tuple[Array, Array]:
-    source, stamps = handle.context().source, _stamps(handle, indices)[1].tolist()
-    files = list(map(source.files, indices.tolist()))
-    with source.store.reading_ahead(chain.from_iterable(files)):
-        hashes = np.array(list(map(hash_files, files, stamps, repeat(source.store))), np.uint64)
-    return indices, hashes * (_stamps(handle, indices)[1] == np.array(stamps, np.uint64))  # unless it changed meanwhile
+    """0 where a file has changed meanwhile. One that has only grown old enough to be trusted has not."""
+    source = handle.context().source
+    files, store = list(map(source.files, indices.tolist())), source.store
+    before = [stamp_files(paths, store) for paths in files]
+    with store.reading_ahead(chain.from_iterable(files)):
+        hashes = [hash_files(paths, stamp * is_trusted, store) for paths, (stamp, is_trusted) in zip(files, before)]
+    is_same = [stamp_files(paths, store)[0] == stamp for paths, (stamp, _) in zip(files, before)]
+    return indices, np.array(hashes, np.uint64) * np.array(is_same, bool)
 
 
 def identify(job: Job, survey: Array, known: Array) -> Array:
