@@ -116,11 +116,23 @@ def test_coco_against_pycocotools():
     assert whole[3]["labels"].tolist() == [2 - 2 * label for label in ds[3]["labels"]]
 
 
-def test_coco_categories_are_in_the_order_of_ids_that_are_written_as_text():
+@pytest.mark.parametrize("prefix", ["", "c"])
+def test_coco_categories_are_in_the_order_of_ids_that_are_written_as_text(prefix):
     path, data = coco()
     expected = pack(path, "clean.h5").digest
-    write(path, re.sub(r'("(?:category_)?id": )(3|90)\b', lambda m: f'{m[1]}"{int(m[2]) * 3}"', json.dumps(data)))
+    text = re.sub(r'("(?:category_)?id": )(3|90)\b', lambda m: f'{m[1]}"{prefix}{int(m[2]) * 3}"', json.dumps(data))
+    write(path, text)
     assert pack(path).digest == expected
+
+
+def test_a_coco_category_may_be_repeated_but_its_id_may_not_be_shared():
+    path, data = coco()
+    expected = pack(path, "clean.h5").digest
+    write(path, json.dumps({**data, "categories": data["categories"] * 2}))
+    assert pack(path).digest == expected
+    write(path, json.dumps({**data, "categories": [*data["categories"], {"id": 90, "name": "comb"}]}))
+    with pytest.raises(H5pressError, match="gives the id 90 to both 'toothbrush' and 'comb'"):
+        pack(path)
 
 
 def test_coco_faults_are_bad_rows_and_one_edit_is_one_row():

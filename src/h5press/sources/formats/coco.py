@@ -13,6 +13,7 @@ from h5press.sources.file_cells import joined
 from h5press.sources.formats.listed import BAD, Listed, Tree, add_splits, split_folder
 from h5press.sources.listing import folder_of, stem_of
 from h5press.sources.split_names import split_word
+from h5press.storage.locate import natural_key
 
 _MOST_FILES, _TRIED_IMAGES = 32, 20
 _OTHER_TASKS = re.compile("captions|keypoints|panoptic|stuff|image_info")
@@ -42,10 +43,15 @@ def _slim(node: dict[str, Any]) -> Any:
     return node
 
 
-def _by_id(category: dict[str, Any]) -> Any:
-    """Some tools write ids as text, in which 10 would come before 2."""
-    found = category["id"]
-    return found.zfill(20) if isinstance(found, str) and found.isdecimal() else found
+def _categories(where: str, listed: list[dict[str, Any]]) -> dict[Any, str]:
+    """Their names, in the order of their ids. Some tools write ids as text, in which 10 would come before 2."""
+    names: dict[Any, str] = {}
+    for category in listed:
+        if (first := names.setdefault(category["id"], name := str(category["name"]))) != name:
+            raise DataError(
+                f"{where} gives the id {category['id']!r} to both {first!r} and {name!r}. Give each category its own."
+            )
+    return {key: names[key] for key in sorted(names, key=lambda key: natural_key(key) if isinstance(key, str) else key)}
 
 
 def read_coco(tree: Tree) -> Listed | None:
@@ -61,9 +67,9 @@ def read_coco(tree: Tree) -> Listed | None:
     for (path, found), split in zip(files.items(), splits):
         where = shown_path(tree.full(path))
         try:
-            categories = sorted(found["categories"], key=_by_id)
-            own = [str(category["name"]) for category in categories]
-            rows += _rows(tree, path, split, found, {category["id"]: at for at, category in enumerate(categories)})
+            categories = _categories(where, found["categories"])
+            own = list(categories.values())
+            rows += _rows(tree, path, split, found, {key: at for at, key in enumerate(categories)})
             crowds += sum(bool(annotation[3]) for annotation in found.get("annotations", ()))
         except DataError:
             raise
