@@ -18,6 +18,7 @@ from helpers import assert_same, leftovers, pack
 
 import h5press
 from h5press import SKIP, H5pressError
+from h5press.packing.workers import dispatch
 
 ROWS = [
     {"x": np.full((3, 5), row, np.float32), "tokens": np.arange(row % 50), "text": "é" * (row % 4), "y": row}
@@ -257,17 +258,28 @@ class Embedder:
 
 
 def test_batch_transform_builds_its_model_once_for_each_device():
-    options = {"batch_transform": Embedder, "transform_args": {"width": 4}, "batch_size": 64}
+    options = {"batch_transform": Embedder, "transform_args": {"width": 4}, "batch_size": 32}
     ds = pack(ROWS, devices=["cpu:0", "cpu:1"], num_workers=1, **options)
     built = [line.split() for line in Path("built").read_text().splitlines()]
     assert (
         len({pid for pid, _ in built} - {str(os.getpid())}) == len({device for _, device in built}) == len(built) == 2
     )
-    assert ds["batch"].tolist() == [64] * 2944 + [56] * 56 and ds["y"].tolist() == list(range(3000))
+    assert ds["batch"].tolist() == [32] * 2976 + [24] * 24 and ds["y"].tolist() == list(range(3000))
     assert_same(
-        ds[:64, "embedding"], Embedder(4).model(torch.from_numpy(np.stack([r["x"] for r in ROWS[:64]]))).detach()
+        ds[:32, "embedding"], Embedder(4).model(torch.from_numpy(np.stack([r["x"] for r in ROWS[:32]]))).detach()
     )
     assert pack(ROWS, "b.h5", num_workers=0, **options).digest == ds.digest
+
+
+def test_all_devices_share_a_slow_models_work_on_rows_that_cost_nothing_to_read(monkeypatch):
+    monkeypatch.setattr(dispatch, "CHECK_SPACING", 0)  # or a pause of the machine could make the tasks longer
+    Path("slow.py").write_text(
+        "import time\ndef model(batch, device):\n    time.sleep(0.1)\n    return {'on': [device] * len(batch['x'])}"
+    )
+    ds = pack(
+        {"x": np.arange(32)}, batch_transform="slow.py:model", batch_size=2, devices=["a", "b", "c"], num_workers=1
+    )
+    assert set(ds["on"]) == {"a", "b", "c"}
 
 
 def test_batch_transform_may_change_the_number_of_rows():

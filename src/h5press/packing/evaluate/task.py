@@ -45,6 +45,7 @@ class Result(NamedTuple):
     warnings: list[str]
     parked: Path | None = None
     sighting: Sighting = Sighting()
+    device_seconds: float = 0.0
 
 
 class _Collector(logging.Handler):
@@ -168,10 +169,12 @@ def finish_on_device(handle: Handle, checkpoint: Checkpoint, device: str, result
     source, pipeline = context.source, context.pipeline
     if result.parked is None:
         return result
+    began = time.perf_counter()
     with _running(pipeline) as messages:
         groups, maker = pickle.loads(result.parked.read_bytes()), _PieceMaker(checkpoint, context)
         maker.take(pipeline.finish(source, result.task, group, device) for group in groups)
     own, before = _sighting(pipeline), result.sighting
     sighting = own if own.state else before._replace(primed={**(before.primed or {}), **(own.primed or {})})
     sighting = sighting._replace(seconds=own.seconds + before.seconds)
-    return result._replace(pieces=maker.pieces, warnings=[*result.warnings, *messages], sighting=sighting)
+    seconds, warned = time.perf_counter() - began - own.seconds, [*result.warnings, *messages]
+    return result._replace(pieces=maker.pieces, warnings=warned, sighting=sighting, device_seconds=seconds)

@@ -62,9 +62,10 @@ class Dispatcher:
         while self.todo and budget[0] > 0:
             # The first row is the model for all others. An executor's threads would share the state of a transform.
             just_one = self.structure is None or (is_watched and job.cluster is not None and self._tasks_made < 3)
-            results = self._measured(self._evaluated(function, self._tasks(budget, just_one, is_watched)), checkpoint)
+            results = self._measured(self._evaluated(function, self._tasks(budget, just_one, is_watched)))
             if job.recipe.devices and not self.state:
                 results = _through_devices(job, checkpoint, results)
+            results = self._sizing_the_next(results, checkpoint.most_bytes)
             if not is_watched:
                 yield from results
                 continue
@@ -162,7 +163,7 @@ class Dispatcher:
                     break
         return task._replace(inputs=range(start, stop), items=items)
 
-    def _measured(self, results: Iterator[Result], checkpoint: Checkpoint) -> Iterator[Result]:
+    def _measured(self, results: Iterator[Result]) -> Iterator[Result]:
         workers = self._job.workers
         for result in results:
             self.structure = self.structure or result.structure
@@ -183,17 +184,26 @@ class Dispatcher:
                 ):
                     left = self._spent if self._left > ENDLESS // 2 else self._left * self._seconds_each
                     workers.expect(left, storing=self._storing / self._spent)
-                self._task_size = self._next_size(result, checkpoint.most_bytes)
+            yield result
+
+    def _sizing_the_next(self, results: Iterator[Result], shard_bytes: int) -> Iterator[Result]:
+        for result in results:
+            if result.inputs:
+                self._task_size = self._next_size(result, shard_bytes)
             yield result
 
     def _next_size(self, result: Result, shard_bytes: int) -> int:
         """Long enough to hide a task's overhead, and shorter towards the end, so that all workers finish together."""
-        workers, each = self._job.workers, self._seconds_each
+        workers, devices = self._job.workers, len(self._job.recipe.devices or ()) * (not self.state)
+        each = max(self._seconds_each, result.device_seconds / result.inputs)
+        takers = max(devices, 0 if workers.inline else workers.count)
         seconds, nbytes = _TASK_SECONDS, SPAN_BYTES
-        if not (workers.inline or self._runs_here or self._job.recipe.devices):
+        if devices:
+            seconds = _WORKER_TASK_SECONDS
+        elif not (workers.inline or self._runs_here):
             seconds, nbytes = _WORKER_TASK_SECONDS, max(SPAN_BYTES, shard_bytes * 9 // 10)
-        if not workers.inline:
-            seconds = min(seconds, max(_SMALL_TASK_SECONDS, self._left * each / (3 * workers.count)))
+        if takers:
+            seconds = min(seconds, max(_SMALL_TASK_SECONDS, self._left * each / (3 * takers)))
         elif self._spent < 4 * _PROBE_SECONDS:
             seconds = _PROBE_SECONDS
         seconds = max(seconds, min(_TASK_SECONDS, 10 * result.storing_seconds))  # which grows with the columns
