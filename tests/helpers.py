@@ -92,10 +92,14 @@ def run_json(*arguments, **options):
 
 
 def wait_for(condition, seconds=240):
-    deadline = time.monotonic() + seconds
+    """A condition that is costly, such as a query, is asked less often, or it would slow what it waits for."""
+    asked = time.monotonic()
+    deadline = asked + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.05)
+        now = time.monotonic()
+        assert now < deadline, "it did not happen in time"
+        time.sleep(min(1, 0.05 + 10 * (now - asked)))
+        asked = time.monotonic()
     return result
 
 
