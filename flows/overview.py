@@ -35,6 +35,7 @@ from h5press.tasks.names import artifact_key
 log = logging.getLogger("h5press")
 _POLL_SECONDS, _FEWEST_SECONDS, _MOST_LOOKING_SECONDS = 3, 60, 3600
 _REST = 50  # times as long as a look at a source took
+_MOST_PROMPT_PACKS = 5  # more are each looked at less often, so that watching them costs no more in all
 _MOST_VERSIONS, _BARS = 10, "▁▂▃▄▅▆▇"
 _FLOWS = graphs.pack.name, graphs.verify.name
 _HEADER = ["recipe", "state", "age", "rows", "size", "last run"]
@@ -64,6 +65,7 @@ class _Pack:
 class Overview:
     def __init__(self, files: dict[str, str]) -> None:
         self._packs = {name: _Pack(os.path.abspath(file)) for name, file in files.items()}
+        self._slowdown = max(1, len(files) / _MOST_PROMPT_PACKS)
         self._stopped = threading.Event()
         self._looking: subprocess.Popen[bytes] | None = None
         self._shown = ""
@@ -95,7 +97,7 @@ class Overview:
                     self._refresh(client)
             except Exception:  # the server may be restarting, and the runs do not depend on this page
                 log.debug("The overview could not be refreshed.", exc_info=True)
-            self._stopped.wait(_POLL_SECONDS)
+            self._stopped.wait(self._slowdown * _POLL_SECONDS)
 
     def _refresh(self, client: SyncPrefectClient) -> None:
         for name, pack in self._packs.items():
@@ -129,7 +131,7 @@ class Overview:
                 said = {"error": "h5press status gave no answer."}
         pack.status = said[0] if isinstance(said, list) else {"state": "failed", "reason": said["error"]}
         pack.looked_at = time.time()
-        pack.due = pack.looked_at + max(_FEWEST_SECONDS, _REST * (pack.looked_at - began))
+        pack.due = pack.looked_at + self._slowdown * max(_FEWEST_SECONDS, _REST * (pack.looked_at - began))
         for recipe in pack.chain()[-1:]:
             found = _artifacts(client, artifact_key(str(recipe.output), "summary"), _MOST_VERSIONS)
             pack.history = [json.loads(str(artifact.data)) for artifact in reversed(found)]
