@@ -113,6 +113,8 @@ def s3_server(weed, delay=0.0):
             "ip.bind": "127.0.0.1",
             "dir": folder,
             "master.port": master,
+            # Without it, SeaweedFS 4.12 to 4.20 redirects its own clients, and may then keep a core busy for good.
+            "master.port.grpc": master + 10_000,
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 1024,
             "volume.port": volume,
